@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.22)
+
+file(STRINGS include/moe/moe.h version REGEX "^#define MOE_VERSION_")
+string(REGEX MATCHALL "[0-9]+" version "${version}")
+list(JOIN version "." version)
+project(moe VERSION ${version} LANGUAGES C)
+
+include(GNUInstallDirs)
+include(tools/cmake/Moe.cmake)
+
+option(MOE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MOE_WERROR "Treat warnings as errors" OFF)
+moe_driver_option(MOE_CUDA "the CUDA driver")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
+endif()
+
+# Drivers are found beside the library, in the build tree as after installation.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_BUILD_RPATH_USE_ORIGIN ON)
+
+if(MOE_TESTS)
+  enable_testing()
+endif()
+
+add_subdirectory(core)
+add_subdirectory(backends/cpu)

@@ -1,0 +1,6 @@
+add_library(moe SHARED)
+add_library(moe::moe ALIAS moe)
+moe_target_defaults(moe)
+target_include_directories(moe PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_libraries(moe PRIVATE m ${CMAKE_DL_LIBS})
+set_target_properties(moe PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
