@@ -27,3 +27,4 @@ endif()
 
 add_subdirectory(core)
 add_subdirectory(backends/cpu)
+add_subdirectory(backends/cuda)

@@ -1,0 +1,57 @@
+if(NOT MOE_CUDA)
+  return()
+endif()
+include(CheckLanguage)
+check_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER)
+  moe_driver_missing(MOE_CUDA "nvcc was not found")
+  return()
+endif()
+enable_language(CUDA)
+if(NOT CMAKE_CUDA_COMPILER_ID STREQUAL "NVIDIA" OR CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12.0)
+  moe_driver_missing(MOE_CUDA "it needs NVIDIA's nvcc, 12.0 or later")
+  return()
+endif()
+
+set(MOE_CUDA_ARCHITECTURES "75;80;90" CACHE STRING
+  "Compute capabilities to build machine code for, oldest first. The last also gets PTX")
+
+function(moe_cuda_defaults target)
+  moe_target_defaults(${target})
+  set_target_properties(${target} PROPERTIES
+    CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
+  target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/backends/cuda)
+  target_compile_options(${target} PRIVATE
+    -Xcompiler=-Wall,-Wextra,-Wshadow,-fno-exceptions,-fno-threadsafe-statics -Xfatbin=-compress-all
+    $<$<BOOL:${MOE_WERROR}>:-Werror=all-warnings>)
+endfunction()
+
+# Adds sources to the driver, as the object library moe_cuda_NAME. They are built for those of
+# MOE_CUDA_ARCHITECTURES that are at least FROM, or else for the one architecture ONLY.
+function(moe_cuda_kernels name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "FROM;ONLY" "SOURCES")
+  set(target moe_cuda_${name})
+  add_library(${target} OBJECT ${arg_SOURCES})
+  moe_cuda_defaults(${target})
+  target_link_libraries(moe_cuda PRIVATE ${target})
+  if(arg_ONLY)
+    target_compile_options(${target} PRIVATE -gencode=arch=compute_${arg_ONLY},code=sm_${arg_ONLY})
+    return()
+  endif()
+  set(newest ${arg_FROM})
+  foreach(arch IN LISTS MOE_CUDA_ARCHITECTURES)
+    if(arch GREATER_EQUAL arg_FROM)
+      target_compile_options(${target} PRIVATE -gencode=arch=compute_${arch},code=sm_${arch})
+      set(newest ${arch})
+    endif()
+  endforeach()
+  target_compile_options(${target} PRIVATE -gencode=arch=compute_${newest},code=compute_${newest})
+endfunction()
+
+add_library(moe_cuda MODULE tables.cu)
+moe_cuda_defaults(moe_cuda)
+# The static runtime stays private to the module, whichever one the application has loaded.
+target_link_options(moe_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+
+include(../gpu/sources.cmake)
+moe_cuda_kernels(portable FROM 75 SOURCES ${MOE_GPU_SOURCES})

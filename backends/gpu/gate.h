@@ -1,0 +1,56 @@
+/* The one activation that matrix tiers fuse, for 16-bit results:
+ *
+ *     g * sigmoid(alpha * g + beta * g^3) * (clamp(up, -L, L) + c),  with g = min(gate, L).
+ *
+ * It covers SwiGLU, gpt-oss and the tanh-GELU gate. */
+#ifndef MOE_GPU_GATE_H
+#define MOE_GPU_GATE_H
+
+#include "backends/gpu/maths.h"
+
+namespace moe
+{
+
+struct Gate {
+    float alpha;
+    float beta;
+    float limit;
+    float up_offset;
+
+    static bool covers(const moe_act &act)
+    {
+        return act.gating != MOE_GATE_NONE &&
+               (act.function == MOE_SILU || act.function == MOE_GELU_TANH);
+    }
+
+    Gate() = default;
+    Gate(const moe_act &act)
+        : alpha(float(act.function == MOE_SILU ? act.alpha : MOE_GELU_TANH_ALPHA)),
+          beta(float(act.function == MOE_SILU ? 0 : MOE_GELU_TANH_BETA)), limit(float(act.limit)),
+          up_offset(float(act.up_offset))
+    {
+    }
+
+    /* The value, and its partial derivatives. */
+    __device__ float operator()(float gate, float up, float *by_gate, float *by_up) const
+    {
+        constexpr float log2_e = 1.4426950408889634f;
+        const float g = moe_clamp_gate(gate, limit);
+        const float u = moe_clamp_up(up, limit) + up_offset;
+        const float cubic = beta * g * g;
+        const float s = port::fast_reciprocal(1 + port::fast_exp2(-log2_e * g * (alpha + cubic)));
+        const float f = g * s;
+        *by_gate = gate > limit ? 0 : (s + f * (1 - s) * (alpha + 3 * cubic)) * u;
+        *by_up = fabsf(up) > limit ? 0 : f;
+        return f * u;
+    }
+
+    __device__ float operator()(float gate, float up) const
+    {
+        float by_gate, by_up;
+        return (*this)(gate, up, &by_gate, &by_up);
+    }
+};
+
+} // namespace moe
+#endif
