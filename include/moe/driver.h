@@ -45,8 +45,9 @@ enum { MOE_AT_EXPERT = 3 };
  *    permutations, row r holds slot r. The arrays may be a caller's own, so before using a value as
  *    an address, clamp offsets to [0,rows] and row_to_slot to [0,rows), and take a slot_to_row
  *    outside [0,rows) as absent.
- *  - By ids (MOE_EXTRA_IDS, the row GEMM only): slot s belongs to expert ids[s], and is skipped if
- *    that is outside [0,experts). Its row is slot_to_row[s] if that array is given, and else s. */
+ *  - By ids (MOE_EXTRA_IDS; only a forward row GEMM, which may then ask for no scratch): slot s
+ * belongs to expert ids[s], and is skipped if that is outside [0,experts). Its row is
+ * slot_to_row[s] if that array is given, and else s. */
 typedef struct moe_row_map {
     int64_t rows; /* the number of slots, T*k, which bounds the number of rows */
     int32_t experts;
