@@ -7,6 +7,7 @@ project(moe VERSION ${version} LANGUAGES C)
 
 include(GNUInstallDirs)
 include(tools/cmake/Moe.cmake)
+include(tools/cmake/Conformance.cmake)
 
 option(MOE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MOE_WERROR "Treat warnings as errors" OFF)
@@ -28,3 +29,11 @@ endif()
 add_subdirectory(core)
 add_subdirectory(backends/cpu)
 add_subdirectory(backends/cuda)
+
+# The program carries the conformance suite, so these three are built with or without MOE_TESTS.
+add_subdirectory(tests/reference)
+add_subdirectory(tests/conformance)
+add_subdirectory(tools/moe)
+if(MOE_TESTS)
+  add_subdirectory(tests)
+endif()

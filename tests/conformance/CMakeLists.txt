@@ -1,0 +1,8 @@
+add_library(moe_conformance STATIC
+  check.c draw.c expect.c operand.c parameters.c routing.c run.c suite.c
+  experts.c gemm.c layer.c)
+moe_target_defaults(moe_conformance)
+target_compile_definitions(moe_conformance PRIVATE _POSIX_C_SOURCE=200809L)
+# A row of a table names only what it does not leave at zero.
+target_compile_options(moe_conformance PUBLIC -Wno-missing-field-initializers)
+target_link_libraries(moe_conformance PUBLIC moe moe_reference)

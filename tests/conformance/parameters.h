@@ -1,0 +1,89 @@
+/* Random projections and MLPs with their gradients, for the GEMM, experts and layer cases. */
+#ifndef MOE_TESTS_PARAMETERS_H
+#define MOE_TESTS_PARAMETERS_H
+
+#include "harness.h"
+
+typedef enum bias_kind { NO_BIAS, BIAS, FP32_BIAS } bias_kind;
+
+typedef struct parameter_options {
+    layout layout; /* COLUMNS is [E,in,out] */
+    bias_kind bias;
+    moe_dtype dtype; /* default: the case's. Any other may be declined, but for the CPU. */
+    bool fp32_grads;
+    bool accumulate;
+    bool other_grad_layout;
+} parameter_options;
+
+/* What a case does beyond one forward and one backward. */
+enum {
+    INFERENCE = 1,    /* also runs without `saved`, for the same bits */
+    EACH_ALONE = 2,   /* also asks for each gradient alone */
+    INVARIANT = 4,    /* MOE_BATCH_INVARIANT: also runs parts of the batch, for the same bits */
+    FORWARD_ONLY = 8, /* runs without `saved`, and no backward */
+    SAMPLED = 16      /* checks a few tokens and a few hidden units */
+};
+
+/* Hands out gradients by number, so that a case can ask for all of them or for each alone. */
+typedef struct gradient_picker {
+    int only;    /* or ALL_GRADIENTS */
+    int offered; /* so far in this round */
+} gradient_picker;
+
+enum { ALL_GRADIENTS = -1 };
+
+/* Starts the next round: all gradients, and then under EACH_ALONE one round for each. */
+bool next_gradients(check *c, gradient_picker *picker, unsigned extras);
+bool pick_gradient(gradient_picker *picker);
+
+typedef struct projection {
+    parameter_options options;
+    operand weight;
+    operand bias;
+    operand d_weight;
+    operand d_bias;
+    ref_projection initial; /* what the gradients accumulate onto */
+    moe_projection call;
+    moe_projection_grads call_grads;
+} projection;
+
+/* `shape` is [E,out,in], or [out,in]. For inputs in [-2,2], outputs have about this deviation.
+ * Values are multiples of `step` unless that is zero. */
+projection projection_new(check *c, const char *name, parameter_options options, extent shape,
+                          double deviation, double step);
+/* Makes fresh outputs for the gradients picked. Null if there are none. */
+const moe_projection_grads *projection_ask(check *c, projection *p, gradient_picker *picker);
+ref_projection projection_view(const projection *p);
+void projection_expect(check *c, const projection *p, ref_projection_grads want, double bound);
+
+typedef struct mlp_options {
+    parameter_options parameters;
+    moe_activation activation; /* its size is filled in */
+    bool two_tensors;
+} mlp_options;
+
+typedef struct mlp {
+    mlp_options options;
+    projection gate_up;
+    projection up;
+    projection down;
+    moe_mlp call;
+    moe_mlp_grads call_grads;
+} mlp;
+
+/* No experts means no E dimension. */
+mlp *mlp_new(check *c, bool shared, mlp_options options, int64_t experts, int64_t hidden,
+             int64_t width);
+const moe_mlp_grads *mlp_ask(check *c, mlp *m, gradient_picker *picker);
+/* A unit's gradients depend on no other unit, so a large case checks only a few of them. */
+ref_mlp mlp_view(const mlp *m, bool few_units);
+void mlp_expect(check *c, const mlp *m, const ref_projection_grads *want, bool few_units);
+
+/* x, on a grid that keeps z exact in fp32. */
+operand tokens_new(check *c, int64_t tokens, int64_t hidden);
+/* The live tokens' rows, or a few of them, evenly spread and with the last. */
+ref_matrix load_tokens(moe_tensor host, int64_t live, bool few);
+/* Does nothing for an absent operand. */
+void expect_tokens(check *c, operand got, ref_matrix want, bool few);
+
+#endif

@@ -1,0 +1,12 @@
+find_package(OpenMP COMPONENTS C)
+
+add_library(moe_reference STATIC
+  activation.c choice.c combine.c experts.c gemm.c layer.c losses.c matrix.c plan.c storage.c
+  weights.c)
+moe_target_defaults(moe_reference)
+target_link_libraries(moe_reference PUBLIC m)
+if(OpenMP_C_FOUND)
+  target_link_libraries(moe_reference PUBLIC OpenMP::OpenMP_C)
+else()
+  target_compile_options(moe_reference PUBLIC -Wno-unknown-pragmas)
+endif()

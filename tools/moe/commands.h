@@ -1,0 +1,27 @@
+/* The `moe` program's commands, and the command line that they share. */
+#ifndef MOE_TOOLS_COMMANDS_H
+#define MOE_TOOLS_COMMANDS_H
+
+#include <moe/moe.h>
+#include <stdbool.h>
+
+enum { EXIT_USAGE = 2, EXIT_SKIPPED = 77 };
+
+/* Each takes the arguments after its name, ending with a null. */
+int info_command(char **arguments);
+int check_command(char **arguments);
+
+/* `--name value` or `--name=value`, or a bare `--name` if it has a flag. */
+typedef struct option {
+    const char *name;
+    const char **value;
+    bool *flag;
+} option;
+
+/* These end the program with a message on bad usage. Lists end with a null name. */
+void parse_options(char **arguments, const option *options);
+int parse_choice(const char *name, const char *value, const char *const *choices);
+int64_t parse_count(const char *name, const char *value, int64_t otherwise);
+_Noreturn void usage_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+#endif
