@@ -28,6 +28,9 @@ using ReduceGemmKernel = GemmKernel<moe_reduce_gemm_desc>;
 const RowGemmKernel *const *port_row_gemms();
 const ReduceGemmKernel *const *port_reduce_gemms();
 
+const RowGemmKernel *portable_row_gemm();
+const ReduceGemmKernel *portable_reduce_gemm();
+
 constexpr uint32_t epilogue_extras = MOE_EXTRA_ACTIVATION | MOE_EXTRA_GRADIENT;
 constexpr uint32_t known_extras = MOE_EXTRA_PLACES | MOE_EXTRA_BIAS | MOE_EXTRA_ADDEND |
                                   MOE_EXTRA_SCALE | MOE_EXTRA_JOIN_OUT | MOE_EXTRA_JOIN_IN |
@@ -48,6 +51,15 @@ inline int64_t depth_of(const moe_row_gemm_desc &desc)
  * are read. Each slot of d_scale gets its row's parts added in order, or 0 if it has no row. */
 moe_status add_scale_parts(moe_launch *launch, const moe_row_gemm_desc &desc, const void *parts,
                            int tiles);
+
+/* Into how many parts a reduction splits each expert's rows, when it would otherwise have `blocks`
+ * blocks and the device has room for `wanted`. The count never falls as rows are added. */
+inline int count_splits(const moe_row_map &map, int64_t blocks, int64_t wanted)
+{
+    constexpr int fewest_rows = 128;
+    const int64_t most = map.rows / greater(map.experts, 1) / fewest_rows;
+    return int(greater<int64_t>(lesser(wanted / blocks, most), 1));
+}
 
 /* Finishes a split reduction. `parts` is dense [splits][E][M][N], in the real type of `storage`,
  * and all of it is read. out (+)= the parts, added in order. */

@@ -14,7 +14,7 @@
 namespace moe
 {
 
-/* Any activation, exactly. Output column i takes z's columns gate_column(i) and up_column(i). */
+/* Any activation, exactly. */
 template <typename R>
 struct Activation {
     moe_function function;
@@ -35,16 +35,6 @@ struct Activation {
         return gating != MOE_GATE_NONE;
     }
 
-    __device__ int gate_column(int i) const
-    {
-        return gating == MOE_GATE_INTERLEAVED ? 2 * i : i;
-    }
-
-    __device__ int up_column(int i, int width) const
-    {
-        return gating == MOE_GATE_INTERLEAVED ? 2 * i + 1 : width + i;
-    }
-
     /* The value, and its partial derivatives. Without a gating, `up` plays no part. */
     __device__ R operator()(R gate, R up, R *by_gate, R *by_up) const
     {
@@ -60,6 +50,44 @@ struct Activation {
         return (*this)(gate, up, &by_gate, &by_up);
     }
 };
+
+/* An unsigned key in the ranking order: the larger ranks first, and no value has key 0. These
+ * take a value's bits, so that a device without fp64 arithmetic can still rank fp64. */
+__device__ inline uint32_t key_of_bits(uint32_t bits)
+{
+    return MOE_RANK_KEY(bits);
+}
+
+__device__ inline uint64_t key_of_bits(uint64_t bits)
+{
+    constexpr uint64_t sign = uint64_t(1) << 63, infinity = uint64_t(0x7ff) << 52;
+    return (bits & ~sign) > infinity ? ~uint64_t(0) : bits > sign ? ~bits : bits | sign;
+}
+
+template <typename R>
+struct KeyOf {
+    using type = uint32_t;
+};
+template <>
+struct KeyOf<double> {
+    using type = uint64_t;
+};
+
+template <typename R>
+using Key = typename KeyOf<R>::type;
+
+template <typename R>
+__device__ inline Key<R> key_of(R value)
+{
+    return key_of_bits(bit_cast<Key<R>>(value));
+}
+
+template <typename R>
+__device__ inline R value_of(Key<R> key)
+{
+    constexpr Key<R> sign = Key<R>(1) << (8 * sizeof(R) - 1);
+    return bit_cast<R>(key & sign ? key & ~sign : ~key);
+}
 
 } // namespace moe
 #endif

@@ -61,6 +61,12 @@ struct Vectors {
     {
         return data + index * stride;
     }
+
+    /* The same for an optional operand: null if it is absent. */
+    __device__ T *find(int64_t index) const
+    {
+        return data ? data + index * stride : nullptr;
+    }
 };
 
 /* Element `index` of an array of any float type. It can be fp64 only where R is. */

@@ -22,6 +22,14 @@ struct Span {
     {
         return row >= begin && row < end;
     }
+
+    /* One of `parts` nearly equal runs. */
+    __device__ Span part(unsigned index, unsigned parts) const
+    {
+        const unsigned each = ceil_div(unsigned(size()), parts), all = unsigned(size());
+        return {begin + int(lesser(index * each, all)),
+                begin + int(lesser(index * each + each, all))};
+    }
 };
 
 struct RowMap {

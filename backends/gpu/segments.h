@@ -1,0 +1,50 @@
+/* How the kernels that stream vectors share them out: a warp takes one segment of one vector, a
+ * chunk to each lane. Even a single token then spreads over many warps. */
+#ifndef MOE_GPU_SEGMENTS_H
+#define MOE_GPU_SEGMENTS_H
+
+#include "backends/gpu/chunk.h"
+#include "backends/gpu/warp.h"
+
+namespace moe
+{
+
+struct Segments {
+    static constexpr int threads = 256;
+
+    int64_t vectors;
+    int width;
+    int per_vector;
+
+    Segments() = default;
+    Segments(const Device &device, int64_t vector_count, int64_t vector_width)
+        : vectors(vector_count), width(int(vector_width)),
+          per_vector(ceil_div(width, device.warp * chunk_size))
+    {
+    }
+
+    Grid grid(const Device &device) const
+    {
+        return grid_of_warps(device, vectors * per_vector, threads);
+    }
+
+    /* The caller's vector, which may be past the last, and its column, which may be too. */
+    __device__ int64_t locate(int *column) const
+    {
+        const int64_t index = warp_in_grid();
+        const int64_t vector =
+            index >> 32 ? index / per_vector : uint32_t(index) / uint32_t(per_vector);
+        *column = (int(index - vector * per_vector) * warp + lane_index()) * chunk_size;
+        return vector;
+    }
+};
+
+/* Whether every chunk of these vectors is whole and starts on a pack. True if they are absent. */
+inline bool in_whole_chunks(const moe_tensor &tensor)
+{
+    return !present(tensor) || (vectors_in_packs(tensor) && starts_on_pack(tensor) &&
+                                tensor.shape[tensor.rank - 1] % chunk_size == 0);
+}
+
+} // namespace moe
+#endif
