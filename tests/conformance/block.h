@@ -26,6 +26,8 @@ typedef struct block {
 } block;
 
 block *block_new(check *c, const char *name, block_role role, int64_t payload_bytes);
+/* Memory with no image and no guards. The case is skipped if there is not enough. */
+void *block_bare(check *c, int64_t bytes);
 void block_free_newest(check *c);
 
 #endif

@@ -4,7 +4,11 @@
 
 #include "parameters.h"
 
-extern const case_table gemm_cases, experts_cases, layer_cases;
+extern const case_table route_cases, losses_cases, bias_cases, plan_cases, tiles_cases,
+    blocks_cases, combine_cases, activation_cases, gemm_cases, experts_cases, layer_cases,
+    hard_routing_cases, hard_toy_cases, hard_cases, huge_cases;
+
+#define VALUES(...) ((const double[]){__VA_ARGS__})
 
 #define GPT_OSS_ACTIVATION                                                                         \
     {                                                                                              \
@@ -54,8 +58,83 @@ typedef struct layer_case {
     int64_t live;
 } layer_case;
 
+typedef struct routing_shape {
+    int64_t tokens;
+    int64_t experts;
+    int32_t top_k;
+} routing_shape;
+
+typedef struct route_case {
+    case_head head;
+    routing_shape shape;
+    moe_routing routing; /* but for its size, top_k and tensors */
+    bool selection_bias;
+    bool given_ids;
+    bool int64_ids;
+    bool narrow_weights; /* in the logits' type */
+    bool forward_only;
+    layout slot_layout;
+    double step; /* of the logits: a coarse one makes ties */
+    int64_t live;
+} route_case;
+
+typedef enum index_pattern {
+    DISTINCT, /* each slot has its own row */
+    DROPPED,  /* likewise, but some slots have index 0 and weight 0 */
+    REPEATS   /* rows named many times, zero weights, and indices out of range */
+} index_pattern;
+
+typedef struct combine_case {
+    case_head head;
+    struct {
+        int64_t tokens, hidden, rows, top_k;
+    } shape;
+    index_pattern index;
+    unsigned extras;
+    bool int64_ids;
+    bool unweighted;
+    bool narrow_weights;
+    bool product; /* also the unreduced weight gradient */
+    layout slot_layout;
+} combine_case;
+
+/* A case that is one function. */
+typedef struct single_case {
+    case_head head;
+    void (*run)(check *c);
+} single_case;
+
+void single_run(check *c, const void *row);
+void route_run(check *c, const void *row);
+void combine_run(check *c, const void *row);
 void experts_run(check *c, const void *row);
 void layer_run(check *c, const void *row);
+
+/* ---- Steps that several operations' cases take ----------------------------------------------- */
+
+typedef struct routed {
+    operand ids;
+    operand live;
+} routed;
+
+routed route_both_ways(check *c, const route_case *row);
+
+typedef struct plan_options {
+    int32_t capacity;
+    moe_keep keep;
+    bool padded;
+    operand weights;
+    operand expert_map;
+    operand live;
+} plan_options;
+
+typedef struct built_plan {
+    moe_plan device;
+    ref_plan want;
+} built_plan;
+
+/* Builds the plan with the library and with the oracle, and compares them. */
+built_plan plan_both_sides(check *c, operand ids, int64_t experts, plan_options options);
 
 typedef struct routing_pair {
     moe_routing device;

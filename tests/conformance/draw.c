@@ -122,3 +122,12 @@ void draw_ids(check *c, moe_tensor host, int64_t experts, id_pattern pattern)
     }
     ref_store(host, ids);
 }
+
+operand expert_map_new(check *c, int64_t experts)
+{
+    const operand map = input(c, "expert_map", MOE_I32, dims1(2 * experts), DENSE);
+    const int64_t *order = draw_permutation(c, 2 * experts);
+    for (int64_t id = 0; id < 2 * experts; id++)
+        ref_set(&map.host, id, order[id] < experts ? (double)order[id] : -1);
+    return map;
+}

@@ -94,16 +94,6 @@ typedef struct fixture {
     moe_experts_args args;
 } fixture;
 
-/* Half of twice as many ids belong to this device's experts, in no order. */
-static operand expert_map_new(check *c, int64_t experts)
-{
-    const operand map = input(c, "expert_map", MOE_I32, dims1(2 * experts), DENSE);
-    const int64_t *order = draw_permutation(c, 2 * experts);
-    for (int64_t id = 0; id < 2 * experts; id++)
-        ref_set(&map.host, id, order[id] < experts ? (double)order[id] : -1);
-    return map;
-}
-
 static void prepare(check *c, const experts_case *row, fixture *f)
 {
     const model_shape s = row->shape;

@@ -71,6 +71,7 @@ struct check {
     bool narrow;        /* H or I is under 8, so the bounds double */
     bool zeros_allowed; /* a result may rightly be all zeros */
     bool may_decline;   /* MOE_ERROR_UNSUPPORTED skips the case */
+    bool unrepeatable;  /* the results are unspecified */
     bool failed;
     bool skipped;
     int comparisons;
@@ -173,6 +174,8 @@ typedef enum id_pattern {
 } id_pattern;
 
 void draw_ids(check *c, moe_tensor host, int64_t experts, id_pattern pattern);
+/* Maps a random half of 2E ids to the E experts. */
+operand expert_map_new(check *c, int64_t experts);
 
 /* A case's `live` is 0 for no count, and else the count in memory, which may lie outside [0,T]. */
 operand live_input(check *c, int64_t live);

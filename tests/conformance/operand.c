@@ -14,6 +14,19 @@ block *block_new(check *c, const char *name, block_role role, int64_t payload_by
     return b;
 }
 
+void *block_bare(check *c, int64_t bytes)
+{
+    block *b = ref_allocate(sizeof(block));
+    const moe_status status = moe_memory_allocate(c->device, bytes, &b->device);
+    c->skipped = status == MOE_ERROR_MEMORY;
+    if (c->skipped)
+        check_stop(c);
+    check_status(c, "moe_memory_allocate", status);
+    b->next = c->blocks;
+    c->blocks = b;
+    return b->device;
+}
+
 void block_free_newest(check *c)
 {
     moe_memory_free(c->device, c->blocks->device);

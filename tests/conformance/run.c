@@ -16,7 +16,7 @@ static void download(check *c, const block *b, unsigned char *to, int64_t offset
 static void upload_all(check *c, int rubbish)
 {
     for (block *b = c->blocks; b; b = b->next) {
-        if (b->role == BLOCK_INPUT && b->uploaded)
+        if (!b->image || (b->role == BLOCK_INPUT && b->uploaded))
             continue;
         if (b->role == BLOCK_WORKSPACE || b->role == BLOCK_SAVED)
             memset(b->image + GUARD_BYTES, rubbish, (size_t)(b->bytes - GUARD_BYTES - GUARD_BYTES));
@@ -85,12 +85,12 @@ static void collect(check *c, block *b)
     } else if (b->role == BLOCK_OUTPUT) {
         unsigned char *now = ref_allocate(b->bytes);
         download(c, b, now, 0, b->bytes);
-        if (b->first)
+        if (b->first && !c->unrepeatable)
             expect_bytes(c, b, now, b->first, "differs between two equal calls");
         take_elements(b, now);
         expect_bytes(c, b, now, b->image, "was written outside its elements");
         memcpy(b->image, now, (size_t)b->bytes);
-    } else if (b->role == BLOCK_INPUT && !c->observer) {
+    } else if (b->role == BLOCK_INPUT && b->image && !c->observer) {
         unsigned char *now = ref_allocate(b->bytes);
         download(c, b, now, 0, b->bytes);
         expect_bytes(c, b, now, b->image, "is no output of this call, but changed");

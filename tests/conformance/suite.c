@@ -5,7 +5,10 @@
 #include <string.h>
 #include <time.h>
 
-static const case_table *const tables[] = {&gemm_cases, &experts_cases, &layer_cases};
+static const case_table *const tables[] = {
+    &route_cases,  &losses_cases,       &bias_cases,       &plan_cases, &tiles_cases,
+    &blocks_cases, &combine_cases,      &activation_cases, &gemm_cases, &experts_cases,
+    &layer_cases,  &hard_routing_cases, &hard_toy_cases,   &hard_cases, &huge_cases};
 
 static const moe_dtype dtypes[] = {MOE_BF16, MOE_F32, MOE_F16, MOE_F64};
 
