@@ -1,5 +1,5 @@
 /* NVIDIA's own GEMM kernels, best first. */
-#include "backends/gpu/gemm_table.h"
+#include "backends/cuda/sm90/kernels.h"
 
 namespace moe
 {
@@ -7,6 +7,7 @@ namespace moe
 const RowGemmKernel *const *port_row_gemms()
 {
     static const RowGemmKernel *const table[] = {
+        &sm90::row_gemm,
         nullptr,
     };
     return table;
@@ -15,6 +16,7 @@ const RowGemmKernel *const *port_row_gemms()
 const ReduceGemmKernel *const *port_reduce_gemms()
 {
     static const ReduceGemmKernel *const table[] = {
+        &sm90::reduce_gemm,
         nullptr,
     };
     return table;

@@ -1,0 +1,14 @@
+/* The Hopper tier's entries in the GEMM tables. */
+#ifndef MOE_SM90_KERNELS_H
+#define MOE_SM90_KERNELS_H
+
+#include "backends/gpu/gemm_table.h"
+
+namespace moe::sm90
+{
+
+extern const RowGemmKernel row_gemm;
+extern const ReduceGemmKernel reduce_gemm;
+
+} // namespace moe::sm90
+#endif

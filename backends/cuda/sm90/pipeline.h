@@ -1,0 +1,243 @@
+/* What both GEMMs share: a persistent block of one loading warpgroup and two multiplying ones,
+ * joined by a ring of four stages.
+ *
+ * A tile is 128x256, and each multiplying warpgroup has 64 of its rows. A stage holds a *step*, 64
+ * of the sum's depth: two boxes of A and four of B. The loader alone knows the schedule, and posts
+ * each tile's description with its first step.
+ *
+ * A finished tile is rounded to 16 bits at once, which frees its fp32 sums for the next. The rest
+ * of its epilogue runs in slices between the next tile's steps, while the tensor cores are busy. */
+#ifndef MOE_SM90_PIPELINE_H
+#define MOE_SM90_PIPELINE_H
+
+#include "backends/cuda/sm90/ptx.h"
+#include "backends/cuda/sm90/schedule.h"
+#include "backends/cuda/sm90/wgmma.h"
+
+namespace moe::sm90
+{
+
+constexpr int block_threads = 384;
+constexpr int loader_threads = 128;
+constexpr int multiplier_warps = 8;
+constexpr int tile_sums = tile_width / 2; /* a thread's */
+
+constexpr int stages = 4;
+constexpr int step_parts = box / instruction_depth;
+constexpr int a_boxes = tile_height / box;
+constexpr int b_boxes = tile_width / box;
+constexpr int stage_bytes = (a_boxes + b_boxes) * box_bytes;
+constexpr int warp_staging_bytes = 16 * 256; /* half of a warp's share of a tile, in 16 bits */
+
+struct Shared {
+    char stage[stages][stage_bytes];
+    char staging[multiplier_warps][warp_staging_bytes];
+    int4 notice[stages];
+    uint64_t full[stages];
+    uint64_t empty[stages];
+};
+
+/* Swizzled boxes start on 1024 bytes, which dynamic shared memory does when a kernel has no other.
+ */
+__device__ inline Shared &shared_state()
+{
+    extern __shared__ __align__(1024) char sm90_shared[];
+    return *reinterpret_cast<Shared *>(sm90_shared);
+}
+
+inline Grid persistent_grid(const Device &device, int64_t turns)
+{
+    const int64_t clusters = lesser<int64_t>(turns, device.multiprocessors / cluster_size);
+    return {clusters * cluster_size, block_threads, sizeof(Shared), 1, cluster_size};
+}
+
+/* A position in the ring. */
+struct Ring {
+    unsigned step = 0;
+
+    __device__ int stage() const
+    {
+        return step % stages;
+    }
+
+    __device__ uint32_t a() const
+    {
+        return shared_address(shared_state().stage[stage()]);
+    }
+
+    __device__ uint32_t b() const
+    {
+        return a() + a_boxes * box_bytes;
+    }
+
+    __device__ uint32_t full() const
+    {
+        return shared_address(&shared_state().full[stage()]);
+    }
+
+    __device__ uint32_t empty() const
+    {
+        return shared_address(&shared_state().empty[stage()]);
+    }
+
+    __device__ void wait_until_full() const
+    {
+        barrier_wait(full(), step / stages % 2);
+    }
+
+    /* Both blocks must have let go, as a load may land in both. */
+    __device__ void wait_until_empty() const
+    {
+        barrier_wait(empty(), 1 - step / stages % 2);
+    }
+
+    __device__ void release() const
+    {
+        const int lane = threadIdx.x % 32;
+        barrier_arrive_at(empty(), lane, lane < cluster_size);
+    }
+
+    /* By the thread that then calls barrier_expect, which publishes it. */
+    template <typename Tile>
+    __device__ void post(const Tile &tile) const
+    {
+        shared_state().notice[stage()] = bit_cast<int4>(tile);
+    }
+
+    template <typename Tile>
+    __device__ Tile next_tile() const
+    {
+        wait_until_full();
+        const int4 v = shared_state().notice[stage()];
+        return bit_cast<Tile>(int4{uniform(v.x), uniform(v.y), uniform(v.z), uniform(v.w)});
+    }
+};
+
+/* Runs `load` on the first warpgroup, and `multiply(warp)` on warps 0 to 7 of the other two. A
+ * stage is full once one thread has announced its boxes and, if the loader `copies`, all have
+ * copied. */
+template <typename Load, typename Multiply>
+__device__ inline void run_block(bool copies, Load load, Multiply multiply)
+{
+    if (threadIdx.x < stages) {
+        const Ring ring = {threadIdx.x};
+        barrier_init(ring.full(), copies ? 1 + loader_threads : 1);
+        barrier_init(ring.empty(), cluster_size * multiplier_warps);
+        publish_barriers();
+    }
+    sync_cluster();
+    port::enter_kernel();
+    const int warp = uniform(threadIdx.x / 32);
+    if (warp < loader_threads / 32) {
+        give_up_registers<56>();
+        if (copies || warp == 0)
+            load(warp);
+        sync_cluster(); /* neither block may leave while the other can still signal it */
+    } else {
+        take_registers<224>();
+        multiply(warp - loader_threads / 32);
+        sync_cluster();
+    }
+}
+
+/* Ends the loader's work with a tile of one step that holds nothing. */
+template <typename Tile>
+__device__ inline void post_last_tile(const Ring &ring, const Tile &tile, bool copies, int warp)
+{
+    ring.wait_until_empty();
+    if (warp == 0 && elect_one()) {
+        ring.post(tile);
+        barrier_expect(ring.full(), 0);
+    }
+    if (copies)
+        barrier_arrive_after_copies(ring.full());
+}
+
+/* One tile's work for one warpgroup. */
+struct Work {
+    int columns;    /* 256 or 128; 0 if none of the tile's rows are this warpgroup's */
+    int steps;      /* at least one */
+    int last_parts; /* how many instructions deep the last step is */
+};
+
+/* Starts `parts` instructions on the stage at `ring`, as one group. */
+template <typename T, int columns, bool a_transposed, bool b_transposed, int parts>
+__device__ inline void start_step(float (&sums)[tile_sums], const Ring &ring, int warpgroup,
+                                  bool adds)
+{
+    begin_products();
+#pragma unroll
+    for (int part = 0; part < parts; part++)
+        start_product<T, columns, a_transposed, b_transposed>(
+            sums, describe<a_transposed>(ring.a() + warpgroup * box_bytes, part),
+            describe<b_transposed>(ring.b(), part), adds || part > 0);
+    commit_products();
+}
+
+template <typename T, int columns, bool a_transposed, bool b_transposed, bool ragged,
+          typename Between>
+__device__ inline void run_steps(float (&sums)[tile_sums], Ring &ring, int warpgroup,
+                                 const Work &work, Between between)
+{
+    int step = 0;
+#pragma unroll 1
+    do {
+        const int parts = ragged && step == work.steps - 1 ? work.last_parts : step_parts;
+        ring.wait_until_full();
+        if (parts == step_parts)
+            start_step<T, columns, a_transposed, b_transposed, step_parts>(sums, ring, warpgroup,
+                                                                           step);
+        else if (parts == 3)
+            start_step<T, columns, a_transposed, b_transposed, 3>(sums, ring, warpgroup, step);
+        else if (parts == 2)
+            start_step<T, columns, a_transposed, b_transposed, 2>(sums, ring, warpgroup, step);
+        else
+            start_step<T, columns, a_transposed, b_transposed, 1>(sums, ring, warpgroup, step);
+        wait_for_products<1>();
+        if (step > 0)
+            Ring{ring.step - 1}.release();
+        ring.step++;
+        between(step);
+    } while (++step < work.steps);
+    wait_for_products<0>();
+    Ring{ring.step - 1}.release();
+    pin(sums);
+}
+
+template <typename Between>
+__device__ inline void skip_steps(Ring &ring, const Work &work, Between between)
+{
+#pragma unroll 1
+    for (int step = 0; step < work.steps; step++, ring.step++) {
+        ring.wait_until_full();
+        ring.release();
+        between(step);
+    }
+}
+
+/* Multiplies a tile into `sums`, calling `between(step)` while each step runs. Unless the sum is
+ * `ragged`, its last step is as deep as the rest. */
+template <typename T, bool a_transposed, bool b_transposed, bool ragged, typename Between>
+__device__ inline void multiply_tile(float (&sums)[tile_sums], Ring &ring, int warpgroup,
+                                     const Work &work, Between between)
+{
+    pin(sums);
+    if (work.columns == tile_width)
+        run_steps<T, 256, a_transposed, b_transposed, ragged>(sums, ring, warpgroup, work, between);
+    else if (work.columns > 0)
+        run_steps<T, 128, a_transposed, b_transposed, ragged>(sums, ring, warpgroup, work, between);
+    else
+        skip_steps(ring, work, between);
+}
+
+/* Rounds `count` words' worth of sums. */
+template <typename T, int count>
+__device__ inline void round_sums(uint32_t *words, const float *sums)
+{
+#pragma unroll
+    for (int i = 0; i < count; i++)
+        words[i] = narrow_pair<T>(sums[2 * i], sums[2 * i + 1]);
+}
+
+} // namespace moe::sm90
+#endif

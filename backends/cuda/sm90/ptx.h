@@ -1,0 +1,212 @@
+/* Hopper's barriers and asynchronous copies. Shared memory goes by its 32-bit address. */
+#ifndef MOE_SM90_PTX_H
+#define MOE_SM90_PTX_H
+
+#include <cuda.h>
+
+#include "backends/gpu/types.h"
+
+namespace moe::sm90
+{
+
+__device__ inline uint32_t shared_address(const void *pointer)
+{
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+/* The same value, in a form that the compiler knows the whole warp shares. */
+__device__ inline int uniform(int value)
+{
+    return __shfl_sync(~0u, value, 0);
+}
+
+/* True in one lane of a converged warp, always the same one. */
+__device__ inline bool elect_one()
+{
+    uint32_t elected;
+    asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(elected));
+    return elected;
+}
+
+template <int count>
+__device__ inline void take_registers()
+{
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+template <int count>
+__device__ inline void give_up_registers()
+{
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
+}
+
+/* ---- Barriers -------------------------------------------------------------------------------- */
+
+/* Orders no memory but what publish_barriers has. */
+__device__ inline void sync_cluster()
+{
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+__device__ inline void sync_warpgroup(int warpgroup)
+{
+    asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+}
+
+__device__ inline void barrier_init(uint32_t barrier, int arrivals)
+{
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+
+__device__ inline void publish_barriers()
+{
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ inline void barrier_wait(uint32_t barrier, uint32_t parity)
+{
+    asm volatile("{ .reg .pred done;\n"
+                 "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+                 "@!done bra again; }" ::"r"(barrier),
+                 "r"(parity)
+                 : "memory");
+}
+
+/* Arrives, and makes the phase wait for that many bytes of tensor copies too. */
+__device__ inline void barrier_expect(uint32_t barrier, int bytes)
+{
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+                 : "memory");
+}
+
+/* Arrives at this barrier in block `rank` of the cluster, if `really`. */
+__device__ inline void barrier_arrive_at(uint32_t barrier, int rank, bool really)
+{
+    asm volatile("{ .reg .pred p; .reg .b32 remote; setp.ne.u32 p, %2, 0;\n"
+                 "@p mapa.shared::cluster.u32 remote, %0, %1;\n"
+                 "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
+                 "r"(rank), "r"(int(really))
+                 : "memory");
+}
+
+/* Arrives once this thread's copy_pack calls so far have landed. */
+__device__ inline void barrier_arrive_after_copies(uint32_t barrier)
+{
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+/* ---- Copies ---------------------------------------------------------------------------------- */
+
+/* Copies the first `bytes` of a pack, and zeroes the rest. */
+__device__ inline void copy_pack(uint32_t to, const void *from, int bytes)
+{
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+}
+
+__device__ inline void prefetch_to_l2(const void *address)
+{
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ inline void prefetch_map(const CUtensorMap &map)
+{
+    asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+/* Loads a box, whose parts outside the tensor are zeros. */
+__device__ inline void load_box(uint32_t to, const CUtensorMap &map, int inner, int outer,
+                                int expert, uint32_t barrier)
+{
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+                 "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+                 "l"(&map), "r"(inner), "r"(outer), "r"(expert), "r"(barrier)
+                 : "memory");
+}
+
+/* The same, into both blocks of the cluster. */
+__device__ inline void load_box_for_both(uint32_t to, const CUtensorMap &map, int inner, int outer,
+                                         int expert, uint32_t barrier)
+{
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+                 "l"(&map), "r"(inner), "r"(outer), "r"(expert), "r"(barrier), "h"(uint16_t(3))
+                 : "memory");
+}
+
+/* Stores the part of a box that is inside the tensor. */
+__device__ inline void store_box(const CUtensorMap &map, int inner, int outer, int expert,
+                                 uint32_t from)
+{
+    asm volatile("cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%0, {%1, %2, %3}], [%4];\n"
+                 "cp.async.bulk.commit_group;" ::"l"(&map),
+                 "r"(inner), "r"(outer), "r"(expert), "r"(from)
+                 : "memory");
+}
+
+/* Waits until this thread's store_box calls have read their shared memory. */
+__device__ inline void wait_for_box_reads()
+{
+    asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+__device__ inline void wait_for_box_stores()
+{
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+/* Orders this thread's writes to shared memory before the copy engine's and wgmma's reads. */
+__device__ inline void publish_shared()
+{
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* Stores four 8x8 matrices of 16-bit values. Lane l gives the address of row l%8 of matrix l/8. */
+template <bool transposed>
+__device__ inline void store_matrices(uint32_t row, const uint32_t *words)
+{
+    if constexpr (transposed)
+        asm volatile(
+            "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+            "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+            : "memory");
+    else
+        asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+                     : "memory");
+}
+
+template <typename T>
+__device__ inline Pack<T> load_shared_pack(uint32_t address)
+{
+    Pack<T> pack;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]),
+                   "=r"(pack.words[3])
+                 : "r"(address)
+                 : "memory");
+    return pack;
+}
+
+template <typename T>
+__device__ inline Pack<T> load_global_pack(const T *address)
+{
+    Pack<T> pack;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pack.words[0]), "=r"(pack.words[1]), "=r"(pack.words[2]),
+                   "=r"(pack.words[3])
+                 : "l"(address));
+    return pack;
+}
+
+template <typename T>
+__device__ inline void store_global_pack(T *address, const Pack<T> &pack)
+{
+    asm volatile("st.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(pack.words[0]),
+                 "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3]));
+}
+
+} // namespace moe::sm90
+#endif

@@ -1,0 +1,68 @@
+/* The row GEMM's arguments on the device, and where a tile's columns lie. */
+#ifndef MOE_SM90_ROW_PARAMS_H
+#define MOE_SM90_ROW_PARAMS_H
+
+#include "backends/cuda/sm90/source.h"
+#include "backends/gpu/gate.h"
+
+namespace moe::sm90
+{
+
+/* The product's columns are one run, or two of equal width: gate and up, or two joined weights.
+ * With two, a tile's boxes alternate between them, so each half of it holds matching columns. */
+struct Columns {
+    int width; /* of a run */
+    int runs;
+    int tiles;
+
+    __device__ int run_of(int box_index) const
+    {
+        return box_index & (runs - 1);
+    }
+
+    /* A box's first column within its run. */
+    __device__ int start_of(int tile, int box_index) const
+    {
+        return ((tile * b_boxes + box_index) >> (runs - 1)) * box;
+    }
+
+    /* How many halves of a tile have any columns. */
+    __device__ int halves_in(int tile) const
+    {
+        return (start_of(tile, 0) < width) + (start_of(tile, 2) < width);
+    }
+};
+
+struct RowParams {
+    Source in;
+    CUtensorMap weight[2]; /* by run of columns, or of depth */
+    RowMap map;
+    Columns columns;
+    int depth; /* of one weight */
+    int steps_per_weight;
+    int steps;
+    int slices_per_step; /* enough to finish one tile's epilogue during the next */
+    moe_place out_at;
+    Floats bias[2]; /* by run */
+    Floats scale;
+    Vectors<uint16_t> addend;
+    Vectors<char> out; /* its stride counts its own elements */
+
+    Gate gate;
+    bool interleaved;
+    int pairs; /* I */
+    Vectors<uint16_t> z;
+    Vectors<uint16_t> scaled_a;
+    float *scale_parts; /* [halves of tiles][rows] */
+};
+
+/* A tile with no expert is the last, and has one empty step. */
+struct RowTile {
+    int expert;
+    int first_row;
+    int rows;
+    int across;
+};
+
+} // namespace moe::sm90
+#endif
