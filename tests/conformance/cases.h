@@ -112,12 +112,12 @@ void layer_run(check *c, const void *row);
 
 /* ---- Steps that several operations' cases take ----------------------------------------------- */
 
-typedef struct routed {
+typedef struct chosen_ids {
     operand ids;
     operand live;
-} routed;
+} chosen_ids;
 
-routed route_both_ways(check *c, const route_case *row);
+chosen_ids route_both_ways(check *c, const route_case *row);
 
 typedef struct plan_options {
     int32_t capacity;

@@ -7,12 +7,13 @@
 
 void check_fail(check *c, const char *format, ...)
 {
+    FILE *to = c->observer ? stderr : stdout; /* a benchmark's output may be JSON */
     va_list arguments;
     va_start(arguments, format);
-    printf("FAIL %s%s%s: ", c->name, c->stage ? ", " : "", c->stage ? c->stage : "");
-    vprintf(format, arguments);
-    printf("\n");
-    fflush(stdout);
+    fprintf(to, "FAIL %s%s%s: ", c->name, c->stage ? ", " : "", c->stage ? c->stage : "");
+    vfprintf(to, format, arguments);
+    fputc('\n', to);
+    fflush(to);
     va_end(arguments);
     c->failed = true;
 }

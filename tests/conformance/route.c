@@ -55,7 +55,7 @@ static const route_case cases[] = {
 };
 /* clang-format on */
 
-routed route_both_ways(check *c, const route_case *row)
+chosen_ids route_both_ways(check *c, const route_case *row)
 {
     const model_shape s = {
         .tokens = row->shape.tokens, .experts = row->shape.experts, .top_k = row->shape.top_k};
@@ -74,8 +74,8 @@ routed route_both_ways(check *c, const route_case *row)
     fill_rows_from(routing.host.given_ids, live, -99999);
     c->zeros_allowed = live == 0;
 
-    const routed out = {output(c, "ids", id_type, slots, row->slot_layout),
-                        live_input(c, row->live)};
+    const chosen_ids out = {output(c, "ids", id_type, slots, row->slot_layout),
+                            live_input(c, row->live)};
     const operand weights = output(c, "weights", weight_type, slots, row->slot_layout);
     const moe_route_args args = {sizeof args,     &routing.device, logits.device,
                                  out.live.device, out.ids.device,  weights.device};

@@ -45,7 +45,7 @@ static void run_tiles(check *c, const void *data)
     enum { BLOCK = 16, SIZES = 5 };
     const route_case *row = data;
     const routing_shape s = row->shape;
-    const routed choice = route_both_ways(c, row);
+    const chosen_ids choice = route_both_ways(c, row);
     const built_plan plan =
         plan_both_sides(c, choice.ids, s.experts, (plan_options){.live = choice.live});
     const ref_tiles want = ref_tiles_build(&plan.want, BLOCK, SIZES);

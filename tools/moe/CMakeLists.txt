@@ -1,4 +1,5 @@
-add_executable(moe_program main.c check.c info.c)
+add_executable(moe_program main.c bench.c ceiling.c check.c info.c models.c report.c timer.c)
 moe_target_defaults(moe_program)
 target_link_libraries(moe_program PRIVATE moe_conformance)
+target_compile_definitions(moe_program PRIVATE _POSIX_C_SOURCE=200809L)
 set_target_properties(moe_program PROPERTIES OUTPUT_NAME moe)

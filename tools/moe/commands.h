@@ -10,6 +10,7 @@ enum { EXIT_USAGE = 2, EXIT_SKIPPED = 77 };
 /* Each takes the arguments after its name, ending with a null. */
 int info_command(char **arguments);
 int check_command(char **arguments);
+int bench_command(char **arguments);
 
 /* `--name value` or `--name=value`, or a bare `--name` if it has a flag. */
 typedef struct option {

@@ -10,6 +10,10 @@ static const char usage[] =
     "usage: moe info [--targets]\n"
     "       moe check [--backend B] [--tier T] [--fusion all|no-epilogue|nothing]\n"
     "                 [--filter TEXT,...] [--size small|normal|large] [--verbose] [--if-present]\n"
+    "       moe bench [--backend B] [--tier T] [--model NAME] [--tokens T]\n"
+    "                 [--hidden H] [--intermediate I] [--experts E] [--top-k K]\n"
+    "                 [--dtype bf16|fp32|fp16|fp64] [--op layer|experts|route|combine]\n"
+    "                 [--forward] [--json] [--list]\n"
     "       moe --help | --version\n";
 
 void usage_error(const char *format, ...)
@@ -80,7 +84,7 @@ int main(int argc, char **argv)
         printf("moe %s\n", moe_version_get());
         return EXIT_SUCCESS;
     }
-    static const char *const names[] = {"info", "check", NULL};
-    static int (*const commands[])(char **) = {info_command, check_command};
+    static const char *const names[] = {"info", "check", "bench", NULL};
+    static int (*const commands[])(char **) = {info_command, check_command, bench_command};
     return commands[parse_choice("the command", argv[1], names)](argv + 2);
 }
