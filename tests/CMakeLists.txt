@@ -4,3 +4,31 @@ option(MOE_LARGE_TESTS "Also test full model shapes, which take minutes and abou
 configure_file(devices.cmake.in devices.cmake.in @ONLY)
 file(GENERATE OUTPUT devices.cmake INPUT ${CMAKE_CURRENT_BINARY_DIR}/devices.cmake.in)
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/devices.cmake)
+
+add_subdirectory(core)
+
+# The figures are those of the same layer in PyTorch, in fp64.
+add_executable(layer_example ${PROJECT_SOURCE_DIR}/docs/examples/layer.c)
+moe_target_defaults(layer_example)
+target_link_libraries(layer_example PRIVATE moe)
+add_test(NAME example.layer COMMAND layer_example)
+set_tests_properties(example.layer PROPERTIES PASS_REGULAR_EXPRESSION "= 2.261, d_x.* = 0.465")
+
+function(add_program_test name expected)
+  add_test(NAME program.${name} COMMAND moe_program ${ARGN})
+  set_tests_properties(program.${name} PROPERTIES
+    PASS_REGULAR_EXPRESSION "${expected}" FAIL_REGULAR_EXPRESSION "FAIL")
+endfunction()
+
+set(tiny --backend cpu --tokens 40 --hidden 64 --intermediate 32)
+add_program_test(info "cpu:0.*tiers [a-z0-9_,-]*portable" info)
+add_program_test(bench "backward .* ms.*gradient of router.weight.*###"
+  bench ${tiny} --model deepseek-v3)
+add_program_test(bench-json "^{.*\"forward_ms\": [0-9].*\"backward_ms\": null.*}\n$"
+  bench ${tiny} --op combine --forward --json)
+add_program_test(unknown-model "there is no model gpt-9" bench --backend cpu --model gpt-9)
+add_program_test(unknown-option "unknown option --fast" check --fast)
+add_program_test(unknown-backend "backend \"abacus\": unknown" check --backend abacus)
+add_program_test(empty-filter "no case ran" check --backend cpu --filter abacus)
+add_program_test(required "^moe: backend \"cpu\"" check --backend cpu:9 --if-present)
+set_tests_properties(program.required PROPERTIES ENVIRONMENT MOE_REQUIRE=opencl,cpu)

@@ -23,3 +23,9 @@ function(moe_add_conformance name)
   set_tests_properties(conformance.${name} PROPERTIES
     SKIP_RETURN_CODE 77 LABELS conformance ENVIRONMENT "${arg_ENVIRONMENT}")
 endfunction()
+
+# A test that cannot be built here, so that ctest still lists it and says why.
+function(moe_add_skipped_test name reason)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E echo "skipped: ${reason}")
+  set_tests_properties(${name} PROPERTIES SKIP_REGULAR_EXPRESSION "skipped")
+endfunction()

@@ -1,0 +1,143 @@
+/* On the CPU, a layer gives the same bits on any number of threads, beside other callers, inside a
+ * parallel region and after a fork. */
+#include "calls.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { T = 600, H = 136, I = 72, E = 5, K = 2, CALLERS = 3 };
+
+static float x[T][H], router[E][H], gate_up[E][2 * I][H], down[E][H][I];
+
+typedef struct results {
+    float y[T][H], d_x[T][H], d_router[E][H], d_gate_up[E][2 * I][H], d_down[E][H][I];
+} results;
+
+static results alone, others[CALLERS];
+
+static moe_status train(int32_t threads, results *out)
+{
+    const moe_projection weights[] = {
+        {sizeof weights[0], moe_tensor_2d(router, MOE_F32, E, H)},
+        {sizeof weights[0], moe_tensor_3d(gate_up, MOE_F32, E, I + I, H)},
+        {sizeof weights[0], moe_tensor_3d(down, MOE_F32, E, H, I)}};
+    const moe_projection_grads d[] = {
+        {sizeof d[0], .d_weight = moe_tensor_2d(out->d_router, MOE_F32, E, H)},
+        {sizeof d[0], .d_weight = moe_tensor_3d(out->d_gate_up, MOE_F32, E, I + I, H)},
+        {sizeof d[0], .d_weight = moe_tensor_3d(out->d_down, MOE_F32, E, H, I)}};
+    const moe_routing routing = {sizeof routing, K};
+    const moe_mlp mlp = {sizeof mlp, &weights[1], NULL, &weights[2]};
+    const moe_mlp_grads d_mlp = {sizeof d_mlp, &d[1], NULL, &d[2]};
+    moe_layer_args args = {sizeof args,
+                           &weights[0],
+                           &routing,
+                           &mlp,
+                           .x = moe_tensor_2d(x, MOE_F32, T, H),
+                           .y = moe_tensor_2d(out->y, MOE_F32, T, H)};
+    const moe_layer_grads grads = {sizeof grads, &d[0], &d_mlp, .d_y = args.x,
+                                   .d_x = moe_tensor_2d(out->d_x, MOE_F32, T, H)};
+    enum { BYTES = 1 << 24 };
+    char *memory = aligned_alloc(MOE_BUFFER_ALIGNMENT, (size_t)2 * BYTES);
+    const moe_context context = {
+        sizeof context, the.context.device, NULL, {memory, 0, BYTES}, .threads = threads};
+    args.saved = (moe_buffer){memory, BYTES, BYTES};
+    memset(out, 0xFF, sizeof *out);
+    moe_status status = moe_layer_forward(&context, &args);
+    if (status == MOE_OK)
+        status = moe_layer_backward(&context, &args, &grads);
+    free(memory);
+    return status;
+}
+
+static bool agrees(int32_t threads, results *out)
+{
+    return train(threads, out) == MOE_OK &&
+           memcmp((const char *)out, (const char *)&alone, sizeof alone) == 0;
+}
+
+static void draw(void *array, size_t bytes)
+{
+    static uint32_t seed;
+    for (size_t i = 0; i < bytes / sizeof(float); i++) {
+        seed = seed * 1664525 + 1013904223;
+        ((float *)array)[i] = (float)(seed >> 8) / (1 << 24) - 0.5F;
+    }
+}
+
+static int set_up(void **state)
+{
+    if (calls_open(state))
+        return 1;
+    calls_reset();
+    draw(x, sizeof x);
+    draw(router, sizeof router);
+    draw(gate_up, sizeof gate_up);
+    draw(down, sizeof down);
+    return train(1, &alone) != MOE_OK || !(alone.d_x[T - 1][H - 1] * alone.y[0][0] != 0);
+}
+
+static void any_number_of_threads(void **state)
+{
+    (void)state;
+    static const int32_t counts[] = {0, 2, 3, 7};
+    for (size_t i = 0; i < COUNT(counts); i++)
+        assert_true(agrees(counts[i], &others[0]));
+}
+
+static void *call_from_a_thread(void *out)
+{
+    const moe_context broken = {.size = sizeof broken};
+    const bool own_error = moe_error_get()[0] == '\0' && moe_layer_forward(&broken, NULL) != MOE_OK;
+    return own_error && agrees(2, out) ? out : NULL;
+}
+
+static void several_callers_at_once(void **state)
+{
+    (void)state;
+    pthread_t threads[CALLERS];
+    assert_int_equal(moe_layer_forward(&the.context, NULL), MOE_ERROR_INVALID);
+    for (int i = 0; i < CALLERS; i++)
+        assert_int_equal(pthread_create(&threads[i], NULL, call_from_a_thread, &others[i]), 0);
+    for (int i = 0; i < CALLERS; i++) {
+        void *result;
+        assert_int_equal(pthread_join(threads[i], &result), 0);
+        assert_non_null(result);
+    }
+    assert_non_null(strstr(moe_error_get(), "args"));
+}
+
+static void inside_a_parallel_region(void **state)
+{
+    (void)state;
+    bool agreed[CALLERS];
+#pragma omp parallel for num_threads(CALLERS)
+    for (int i = 0; i < CALLERS; i++)
+        agreed[i] = agrees(2, &others[i]);
+    for (int i = 0; i < CALLERS; i++)
+        assert_true(agreed[i]);
+}
+
+static void after_a_fork(void **state)
+{
+    (void)state;
+    int status;
+    assert_true(agrees(2, &others[0]));
+    const pid_t child = fork();
+    if (child == 0) {
+        alarm(60);
+        _exit(!agrees(2, &others[0]));
+    }
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
+int main(void)
+{
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(any_number_of_threads), cmocka_unit_test(several_callers_at_once),
+        cmocka_unit_test(inside_a_parallel_region), cmocka_unit_test(after_a_fork)};
+    return cmocka_run_group_tests(tests, set_up, calls_close);
+}
