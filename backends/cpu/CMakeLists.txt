@@ -1,0 +1,33 @@
+# The CPU driver, linked into the library. Each file in tiers/ compiles the kernels for one
+# instruction set.
+add_library(moe_cpu OBJECT
+  device.c driver.c team.c bookkeeping.c tiers/portable.c tiers/portable_f64.c
+  ${PROJECT_SOURCE_DIR}/core/host_plan.c ${PROJECT_SOURCE_DIR}/core/host_tables.c)
+moe_target_defaults(moe_cpu)
+target_compile_definitions(moe_cpu PRIVATE _DEFAULT_SOURCE)
+# None of these changes a value. The kernels fuse multiplies and adds only where they say so, which
+# gives a loop's vector body and its scalar tail the same bits; the rest lets branches vectorise.
+target_compile_options(moe_cpu PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)
+
+function(moe_cpu_tier name)
+  target_sources(moe_cpu PRIVATE tiers/${name}.c)
+  set_source_files_properties(tiers/${name}.c PROPERTIES COMPILE_OPTIONS "${ARGN}")
+endfunction()
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+  moe_cpu_tier(avx2 ${avx2})
+  moe_cpu_tier(avx512 ${avx512})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(OpenMP COMPONENTS C)
+target_sources(moe PRIVATE $<TARGET_OBJECTS:moe_cpu>)
+target_link_libraries(moe PRIVATE Threads::Threads)
+if(OpenMP_C_FOUND)
+  target_link_libraries(moe_cpu PRIVATE OpenMP::OpenMP_C)
+  target_link_libraries(moe PRIVATE OpenMP::OpenMP_C)
+else()
+  message(STATUS "OpenMP was not found: the CPU driver will use one thread")
+endif()

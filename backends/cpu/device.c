@@ -1,0 +1,166 @@
+/* The one CPU device: which tiers this processor can run, and its memory. */
+#include "backends/cpu/device.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+static int has_avx2(void)
+{
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+           __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
+}
+
+static int has_avx512(void)
+{
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+static int always(void)
+{
+    return 1;
+}
+
+static const struct tier {
+    const char *name;
+    int (*usable)(void);
+    const cpu_kernels *kernels;
+} tiers[] = {
+#ifdef __x86_64__
+    {"avx512", has_avx512, &moe_cpu_avx512},
+    {"avx2", has_avx2, &moe_cpu_avx2},
+#endif
+    {"portable", always, &moe_cpu_portable},
+};
+
+static const struct tier *const tiers_end = tiers + sizeof tiers / sizeof *tiers;
+
+moe_status moe_cpu_count(void *native_context, int32_t *devices, moe_message *why)
+{
+    (void)native_context, (void)why;
+    *devices = 1;
+    return MOE_OK;
+}
+
+static void read_name(char *name, size_t size)
+{
+    (void)snprintf(name, size, "CPU");
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    if (!file)
+        return;
+    for (char line[256]; fgets(line, sizeof line, file);) {
+        const char *value = strstr(line, ": ");
+        if (value && strncmp(line, "model name", strlen("model name")) == 0) {
+            (void)snprintf(name, size, "%.*s", (int)strcspn(value + 2, "\n"), value + 2);
+            break;
+        }
+    }
+    (void)fclose(file);
+}
+
+moe_status moe_cpu_describe(void *native_context, int32_t index, moe_device_info *info,
+                            moe_message *why)
+{
+    (void)native_context, (void)index, (void)why;
+    info->memory_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    info->dtypes = moe_cpu_portable.storage | moe_cpu_portable_f64.storage;
+    info->is_gpu = 0;
+    info->compute_units = moe_cpu_threads(0);
+    info->warp_width = 0;
+    read_name(info->name, sizeof info->name);
+    size_t used = 0;
+    for (const struct tier *tier = tiers; tier < tiers_end; tier++)
+        if (tier->usable())
+            used += (size_t)snprintf(info->tiers + used, sizeof info->tiers - used, "%s%s",
+                                     used ? "," : "", tier->name);
+    return MOE_OK;
+}
+
+moe_status moe_cpu_open(const moe_open_args *args, void **device, moe_message *why)
+{
+    const struct tier *tier = tiers;
+    while (args->tier && tier < tiers_end && strcmp(tier->name, args->tier) != 0)
+        tier++;
+    if (tier == tiers_end) {
+        (void)snprintf(why->text, sizeof why->text, "the CPU has no tier \"%s\"", args->tier);
+        return MOE_ERROR_INVALID;
+    }
+    cpu_device *cpu = calloc(1, sizeof *cpu);
+    if (!cpu) {
+        (void)snprintf(why->text, sizeof why->text, "no memory for the device");
+        return MOE_ERROR_MEMORY;
+    }
+    const cpu_kernels **next = cpu->kernels;
+    for (; tier < tiers_end; tier++)
+        if (tier->usable())
+            *next++ = tier->kernels;
+    next[0] = &moe_cpu_portable_f64;
+    next[1] = &moe_cpu_bookkeeping;
+    *device = cpu;
+    return MOE_OK;
+}
+
+void moe_cpu_close(void *device)
+{
+    moe_cpu_free_buffers(&((cpu_device *)device)->buffers);
+    free(device);
+}
+
+moe_status moe_cpu_allocate(void *device, int64_t bytes, void **memory, moe_message *why)
+{
+    (void)device;
+    *memory = moe_cpu_allocate_pages(bytes);
+    if (*memory)
+        return MOE_OK;
+    (void)snprintf(why->text, sizeof why->text, "no memory for %lld bytes", (long long)bytes);
+    return MOE_ERROR_MEMORY;
+}
+
+void *moe_cpu_allocate_pages(int64_t bytes)
+{
+    const int64_t huge_page = 2 << 20;
+    void *memory = NULL;
+    if (posix_memalign(&memory, (size_t)(bytes < huge_page ? MOE_BUFFER_ALIGNMENT : huge_page),
+                       (size_t)bytes) != 0)
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    if (bytes >= huge_page)
+        madvise(memory, (size_t)bytes, MADV_HUGEPAGE);
+#endif
+    return memory;
+}
+
+void moe_cpu_free(void *device, void *memory)
+{
+    (void)device;
+    free(memory);
+}
+
+moe_status moe_cpu_upload(moe_launch *launch, void *memory, int64_t offset, const void *host,
+                          int64_t bytes)
+{
+    (void)launch;
+    memcpy((char *)memory + offset, host, (size_t)bytes);
+    return MOE_OK;
+}
+
+moe_status moe_cpu_download(moe_launch *launch, void *host, void *memory, int64_t offset,
+                            int64_t bytes)
+{
+    (void)launch;
+    memcpy(host, (const char *)memory + offset, (size_t)bytes);
+    return MOE_OK;
+}
+
+moe_status moe_cpu_synchronize(moe_launch *launch)
+{
+    (void)launch;
+    return MOE_OK;
+}

@@ -1,0 +1,205 @@
+/* The CPU driver's vtable: each kernel slot runs the best tier's kernel that takes its descriptor.
+ */
+#include "backends/cpu/device.h"
+
+#include <stdio.h>
+
+/* The type that a descriptor's main vectors share, where a tier's choice depends on it. */
+static moe_dtype storage_of(moe_op op, const void *desc)
+{
+    switch (op) {
+    case MOE_OP_ROW_GEMM:
+        return ((const moe_row_gemm_desc *)desc)->in.dtype;
+    case MOE_OP_REDUCE_GEMM:
+        return ((const moe_reduce_gemm_desc *)desc)->left.dtype;
+    case MOE_OP_ROUTE:
+    case MOE_OP_ROUTE_GRAD:
+        return ((const moe_route_desc *)desc)->logits.dtype;
+    case MOE_OP_LOSSES:
+    case MOE_OP_LOSSES_GRAD:
+        return ((const moe_losses_desc *)desc)->logits.dtype;
+    case MOE_OP_GATHER:
+        return ((const moe_gather_desc *)desc)->in.dtype;
+    case MOE_OP_COMBINE:
+        return ((const moe_combine_desc *)desc)->y.dtype;
+    case MOE_OP_COMBINE_GRAD:
+        return ((const moe_combine_grad_desc *)desc)->d_y.dtype;
+    case MOE_OP_ROW_DOT:
+        return ((const moe_row_dot_desc *)desc)->left.dtype;
+    case MOE_OP_COLUMN_SUM:
+        return ((const moe_column_sum_desc *)desc)->in.dtype;
+    case MOE_OP_ACTIVATION:
+        return ((const moe_activation_desc *)desc)->z.dtype;
+    case MOE_OP_ACTIVATION_GRAD:
+        return ((const moe_activation_grad_desc *)desc)->z.dtype;
+    default:
+        return MOE_F32;
+    }
+}
+
+static const cpu_kernel *choose(const cpu_device *device, moe_op op, const moe_desc *desc,
+                                int64_t *scratch)
+{
+    const uint32_t known_extras = 2 * MOE_EXTRA_IDS - 1;
+    if (op < 0 || op >= CPU_OPS || desc->extras & ~known_extras)
+        return NULL;
+    const moe_dtype storage = storage_of(op, desc);
+    for (const cpu_kernels *const *kernels = device->kernels; *kernels; kernels++) {
+        const cpu_kernel *kernel = &(*kernels)->of[op];
+        if (!kernel->launch || !((*kernels)->storage >> storage & 1))
+            continue;
+        *scratch = kernel->scratch ? kernel->scratch(desc) : 0;
+        if (*scratch != CPU_DECLINED)
+            return kernel;
+    }
+    return NULL;
+}
+
+static int32_t query(void *device, moe_op op, const moe_desc *desc, moe_answer *answer)
+{
+    int64_t scratch = 0;
+    const cpu_kernel *kernel = choose(device, op, desc, &scratch);
+    if (kernel)
+        *answer = (moe_answer){kernel->name, scratch};
+    return kernel != NULL;
+}
+
+static moe_status run(const moe_launch *launch, moe_op op, const moe_desc *desc)
+{
+    int64_t scratch = 0;
+    const cpu_kernel *kernel = choose(launch->device, op, desc, &scratch);
+    if (kernel)
+        return kernel->launch(launch, desc);
+    (void)snprintf(launch->why->text, sizeof launch->why->text, "no kernel takes this descriptor");
+    return MOE_ERROR_UNSUPPORTED;
+}
+
+static moe_status row_gemm(moe_launch *launch, const moe_row_gemm_desc *desc)
+{
+    return run(launch, MOE_OP_ROW_GEMM, &desc->head);
+}
+
+static moe_status reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc *desc)
+{
+    return run(launch, MOE_OP_REDUCE_GEMM, &desc->head);
+}
+
+static moe_status route(moe_launch *launch, const moe_route_desc *desc)
+{
+    return run(launch, MOE_OP_ROUTE, &desc->head);
+}
+
+static moe_status route_grad(moe_launch *launch, const moe_route_desc *desc)
+{
+    return run(launch, MOE_OP_ROUTE_GRAD, &desc->head);
+}
+
+static moe_status losses(moe_launch *launch, const moe_losses_desc *desc)
+{
+    return run(launch, MOE_OP_LOSSES, &desc->head);
+}
+
+static moe_status losses_grad(moe_launch *launch, const moe_losses_desc *desc)
+{
+    return run(launch, MOE_OP_LOSSES_GRAD, &desc->head);
+}
+
+static moe_status bias(moe_launch *launch, const moe_bias_desc *desc)
+{
+    return run(launch, MOE_OP_BIAS, &desc->head);
+}
+
+static moe_status plan(moe_launch *launch, const moe_plan_desc *desc)
+{
+    return run(launch, MOE_OP_PLAN, &desc->head);
+}
+
+static moe_status tiles(moe_launch *launch, const moe_tiles_desc *desc)
+{
+    return run(launch, MOE_OP_TILES, &desc->head);
+}
+
+static moe_status blocks(moe_launch *launch, const moe_blocks_desc *desc)
+{
+    return run(launch, MOE_OP_BLOCKS, &desc->head);
+}
+
+static moe_status gather(moe_launch *launch, const moe_gather_desc *desc)
+{
+    return run(launch, MOE_OP_GATHER, &desc->head);
+}
+
+static moe_status dispatch(moe_launch *launch, const moe_dispatch_desc *desc)
+{
+    return run(launch, MOE_OP_DISPATCH, &desc->head);
+}
+
+static moe_status combine(moe_launch *launch, const moe_combine_desc *desc)
+{
+    return run(launch, MOE_OP_COMBINE, &desc->head);
+}
+
+static moe_status combine_grad(moe_launch *launch, const moe_combine_grad_desc *desc)
+{
+    return run(launch, MOE_OP_COMBINE_GRAD, &desc->head);
+}
+
+static moe_status row_dot(moe_launch *launch, const moe_row_dot_desc *desc)
+{
+    return run(launch, MOE_OP_ROW_DOT, &desc->head);
+}
+
+static moe_status column_sum(moe_launch *launch, const moe_column_sum_desc *desc)
+{
+    return run(launch, MOE_OP_COLUMN_SUM, &desc->head);
+}
+
+static moe_status activation(moe_launch *launch, const moe_activation_desc *desc)
+{
+    return run(launch, MOE_OP_ACTIVATION, &desc->head);
+}
+
+static moe_status activation_grad(moe_launch *launch, const moe_activation_grad_desc *desc)
+{
+    return run(launch, MOE_OP_ACTIVATION_GRAD, &desc->head);
+}
+
+static moe_status fill(moe_launch *launch, const moe_fill_desc *desc)
+{
+    return run(launch, MOE_OP_FILL, &desc->head);
+}
+
+const moe_driver moe_driver_cpu_v1 = {
+    .size = sizeof(moe_driver),
+    .name = "cpu",
+    .flags = MOE_DRIVER_ADDRESSES,
+    .count = moe_cpu_count,
+    .describe = moe_cpu_describe,
+    .open = moe_cpu_open,
+    .close = moe_cpu_close,
+    .allocate = moe_cpu_allocate,
+    .free = moe_cpu_free,
+    .upload = moe_cpu_upload,
+    .download = moe_cpu_download,
+    .synchronize = moe_cpu_synchronize,
+    .query = query,
+    .row_gemm = row_gemm,
+    .reduce_gemm = reduce_gemm,
+    .route = route,
+    .route_grad = route_grad,
+    .losses = losses,
+    .losses_grad = losses_grad,
+    .bias = bias,
+    .plan = plan,
+    .tiles = tiles,
+    .blocks = blocks,
+    .gather = gather,
+    .dispatch = dispatch,
+    .combine = combine,
+    .combine_grad = combine_grad,
+    .row_dot = row_dot,
+    .column_sum = column_sum,
+    .activation = activation,
+    .activation_grad = activation_grad,
+    .fill = fill,
+};

@@ -1,0 +1,184 @@
+/* The row GEMM for an expert with few rows, as in decoding. Its time is that of reading the
+ * weights, so they are read once, where they lie, STREAMS lines at a time: as dot products where a
+ * line runs along the depth, and as scaled additions where it runs along the outputs. */
+#ifndef MOE_CPU_KERNELS_FEW_ROWS_H
+#define MOE_CPU_KERNELS_FEW_ROWS_H
+
+#include "backends/cpu/kernels/epilogue.h"
+
+enum { FEW_ROWS = 4, FEW_COLUMNS = 4096, FEW_DEPTH = 4096, STREAMS = 4 };
+
+typedef struct few_state {
+    _Alignas(CACHE_LINE) moe_real in[FEW_ROWS][FEW_DEPTH + 2 * LANES]; /* zeros follow each row */
+    moe_real sums[FEW_ROWS][FEW_COLUMNS + LANES];
+    moe_real run_sums[FEW_ROWS][FEW_COLUMNS + LANES];
+} few_state;
+
+/* `lines` runs of `length` weights. */
+typedef struct weight_lines {
+    const char *first;
+    int64_t step; /* in bytes */
+    int64_t lines;
+    int64_t length;
+} weight_lines;
+
+/* Streams take lines a quarter of the block apart, so that each reads on through memory. Past the
+ * end they repeat the last line. */
+INLINE int64_t stream_line(const weight_lines *from, int64_t turn, int stream)
+{
+    return host_min(stream * host_divide_up(from->lines, STREAMS) + turn, from->lines - 1);
+}
+
+INLINE void load_streams(vec to[STREAMS], const char *const line[STREAMS], const weight_lines *from,
+                         int64_t first, moe_dtype dtype, int is_whole)
+{
+    UNROLL
+    for (int s = 0; s < STREAMS; s++)
+        if (is_whole) {
+            __builtin_prefetch(line[s] + from->step + first * host_bytes(dtype), 0, 2);
+            to[s] = vec_load_as(line[s], first, dtype);
+        } else {
+            moe_real lanes[LANES] = {0};
+            widen(lanes, line[s] + first * host_bytes(dtype), dtype, 1, from->length - first);
+            to[s] = vec_load(lanes);
+        }
+}
+
+INLINE void add_dots(int rows, vec dots[FEW_ROWS][STREAMS], const few_state *state, int64_t k,
+                     const vec weights[STREAMS])
+{
+    UNROLL
+    for (int i = 0; i < rows; i++) {
+        UNROLL
+        for (int s = 0; s < STREAMS; s++)
+            dots[i][s] = vec_fma(vec_load(state->in[i] + k), weights[s], dots[i][s]);
+    }
+}
+
+INLINE void dot_lines(int rows, moe_dtype dtype, few_state *state, const weight_lines *from)
+{
+    for (int64_t turn = 0; turn * STREAMS < from->lines; turn++) {
+        const char *line[STREAMS];
+        for (int s = 0; s < STREAMS; s++)
+            line[s] = from->first + stream_line(from, turn, s) * from->step;
+        vec dots[FEW_ROWS][STREAMS] = {{{0}}};
+        vec weights[STREAMS];
+        int64_t k = 0;
+        for (; k + LANES <= from->length; k += LANES) {
+            load_streams(weights, line, from, k, dtype, 1);
+            add_dots(rows, dots, state, k, weights);
+        }
+        if (k < from->length) {
+            load_streams(weights, line, from, k, dtype, 0);
+            add_dots(rows, dots, state, k, weights);
+        }
+        UNROLL
+        for (int i = 0; i < rows; i++) {
+            UNROLL
+            for (int s = 0; s < STREAMS; s++)
+                state->run_sums[i][stream_line(from, turn, s)] = vec_sum(dots[i][s]);
+        }
+    }
+}
+
+INLINE void add_scaled(int rows, few_state *state, int64_t column, vec factors[FEW_ROWS][STREAMS],
+                       const vec weights[STREAMS])
+{
+    UNROLL
+    for (int i = 0; i < rows; i++) {
+        vec sum = vec_load(state->run_sums[i] + column);
+        UNROLL
+        for (int s = 0; s < STREAMS; s++)
+            sum = vec_fma(factors[i][s], weights[s], sum);
+        vec_store(state->run_sums[i] + column, sum);
+    }
+}
+
+INLINE void add_lines(int rows, moe_dtype dtype, few_state *state, const weight_lines *from)
+{
+    static const moe_real zeros[FEW_COLUMNS];
+    const int64_t turns = host_divide_up(from->lines, STREAMS);
+    for (int i = 0; i < rows; i++)
+        span_zero(state->run_sums[i], host_round_up(from->length, LANES));
+    for (int64_t turn = 0; turn < turns; turn++) {
+        const char *line[STREAMS];
+        vec factors[FEW_ROWS][STREAMS];
+        UNROLL
+        for (int s = 0; s < STREAMS; s++) {
+            const int64_t k = s * turns + turn;
+            line[s] = k < from->lines ? from->first + k * from->step : (const char *)zeros;
+            for (int i = 0; i < rows; i++)
+                factors[i][s] = vec_splat(state->in[i][k]);
+        }
+        vec weights[STREAMS];
+        int64_t column = 0;
+        for (; column + LANES <= from->length; column += LANES) {
+            load_streams(weights, line, from, column, dtype, 1);
+            add_scaled(rows, state, column, factors, weights);
+        }
+        if (column < from->length) {
+            load_streams(weights, line, from, column, dtype, 0);
+            add_scaled(rows, state, column, factors, weights);
+        }
+    }
+}
+
+INLINE void stream_lines(int rows, moe_dtype dtype, int along_depth, few_state *state,
+                         const weight_lines *from)
+{
+    UNROLL
+    for (int fixed = 1; fixed <= FEW_ROWS; fixed++) /* one copy of each kernel for each height */
+        if (fixed == rows && along_depth)
+            dot_lines(fixed, dtype, state, from);
+        else if (fixed == rows)
+            add_lines(fixed, dtype, state, from);
+}
+
+static void stream_part(few_state *state, const band *rows, const moe_tensor *weight,
+                        const part *of, const depth_run *run)
+{
+    const int along_depth = weight->stride[2] == 1;
+    const weight_lines from = {host_at3(weight, rows->expert, of->first, run->first),
+                               weight->stride[along_depth ? 1 : 2] * host_bytes(weight->dtype),
+                               along_depth ? of->count : run->count,
+                               along_depth ? run->count : of->count};
+    if (weight->dtype == MOE_BF16)
+        stream_lines(rows->rows, MOE_BF16, along_depth, state, &from);
+    else if (weight->dtype == MOE_F16)
+        stream_lines(rows->rows, MOE_F16, along_depth, state, &from);
+    else
+        stream_lines(rows->rows, REAL, along_depth, state, &from);
+    for (int i = 0; i < rows->rows; i++)
+        widen_add(state->sums[i] + of->column, 1, (const char *)state->run_sums[i], REAL, 1,
+                  of->count);
+}
+
+static void stream_task(const row_job *job, const row_task *task, few_state *state)
+{
+    const moe_row_gemm_desc *desc = job->desc;
+    const part *last = &task->part[task->parts - 1];
+    for (int i = 0; i < task->band.rows; i++)
+        span_zero(state->sums[i], last->column + last->count);
+    depth_run run = {0};
+    for (int64_t index = 0; !run.is_last; index++) {
+        run = depth_run_of(desc, index, FEW_DEPTH);
+        for (int i = 0; i < task->band.rows; i++) {
+            widen(state->in[i], input_of(job, task->band.first + i, run.joined_first),
+                  desc->in.dtype, 1, run.count);
+            span_zero(state->in[i] + run.count, 2 * (int64_t)LANES);
+        }
+        for (const part *of = task->part; of <= last; of++)
+            stream_part(state, &task->band, run.in_second ? &desc->weight2 : of->weight, of, &run);
+    }
+    finish_rows(job, task, state->sums[0], FEW_COLUMNS + LANES);
+}
+
+static void few_rows_work(const void *job, const cpu_worker *worker)
+{
+    for (int64_t index; cpu_claim(worker, &index);) {
+        const row_task task = row_task_of(job, index);
+        stream_task(job, &task, worker->buffer);
+    }
+}
+
+#endif

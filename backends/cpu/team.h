@@ -1,0 +1,54 @@
+/* The CPU driver's threads. Tasks are claimed dynamically, so a result must never depend on which
+ * thread ran a task, nor on how many there are. */
+#ifndef MOE_CPU_TEAM_H
+#define MOE_CPU_TEAM_H
+
+#include "core/host_plan.h"
+
+#include <stdatomic.h>
+
+enum {
+    CPU_BUFFER_BYTES = 4 << 20,
+    CPU_SPARE_BUFFERS = 512,
+    CPU_TASK_ELEMENTS = 32768 /* about how much memory-bound work repays a task */
+};
+
+/* Buffers that no thread is using. Taking and returning one needs no lock, so `fork` is harmless.
+ */
+typedef struct cpu_buffers {
+    _Atomic(void *) spare[CPU_SPARE_BUFFERS];
+} cpu_buffers;
+
+typedef struct cpu_worker {
+    _Atomic int64_t *next_task;
+    int64_t tasks;
+    void *buffer; /* CPU_BUFFER_BYTES that are this thread's alone */
+} cpu_worker;
+
+/* Takes the next task; zero when there is none. */
+static inline int cpu_claim(const cpu_worker *worker, int64_t *task)
+{
+    *task = atomic_fetch_add_explicit(worker->next_task, 1, memory_order_relaxed);
+    return *task < worker->tasks;
+}
+
+/* How many items of `elements` elements make one task. */
+static inline int64_t cpu_grain(int64_t elements)
+{
+    return CPU_TASK_ELEMENTS / elements + 1;
+}
+
+typedef void cpu_work(const void *job, const cpu_worker *worker);
+
+/* The threads that a launch asking for `wanted` gets; zero asks for OpenMP's count. */
+int32_t moe_cpu_threads(int32_t wanted);
+
+/* Calls `work` once on each thread, to claim tasks until none is left. */
+moe_status moe_cpu_run(const moe_launch *launch, int64_t tasks, cpu_work *work, const void *job);
+
+/* For work that needs no buffer. */
+moe_host_loop moe_cpu_loop;
+
+void moe_cpu_free_buffers(cpu_buffers *buffers);
+
+#endif

@@ -1,0 +1,71 @@
+/* The AVX2 tier: 8 lanes, and a GEMM tile of 6 rows by 2 vectors. */
+#include <immintrin.h>
+#include <stdint.h>
+
+typedef float moe_real;
+typedef __m256 vec;
+enum { LANES = 8, TILE_ROWS = 6 };
+
+static inline float real_fma(float a, float b, float c)
+{
+    return __builtin_fmaf(a, b, c);
+}
+
+static inline vec vec_fma(vec a, vec b, vec c)
+{
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+static inline vec vec_load_bf16(const uint16_t *from)
+{
+    const __m256i wide = _mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)from));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(wide, 16));
+}
+
+static inline vec vec_load_f16(const uint16_t *from)
+{
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)from));
+}
+
+static inline void vec_store_bf16(uint16_t *to, vec value)
+{
+    const __m256i bits = _mm256_castps_si256(value);
+    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    const __m256i rounded =
+        _mm256_add_epi32(_mm256_add_epi32(bits, odd), _mm256_set1_epi32(0x7fff));
+    const __m256i quiet = _mm256_or_si256(bits, _mm256_set1_epi32(0x400000));
+    const __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(value, value, _CMP_UNORD_Q));
+    const __m256i high = _mm256_srli_epi32(_mm256_blendv_epi8(rounded, quiet, is_nan), 16);
+    _mm_storeu_si128((void *)to, _mm_packus_epi32(_mm256_castsi256_si128(high),
+                                                  _mm256_extracti128_si256(high, 1)));
+}
+
+static inline void vec_store_f16(uint16_t *to, vec value)
+{
+    _mm_storeu_si128((void *)to, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES])
+{
+    vec quads[LANES];
+#pragma GCC unroll 2
+    for (int i = 0; i < LANES; i += 4) {
+        const vec low = _mm256_unpacklo_ps(square[i], square[i + 1]);
+        const vec high = _mm256_unpackhi_ps(square[i], square[i + 1]);
+        const vec next_low = _mm256_unpacklo_ps(square[i + 2], square[i + 3]);
+        const vec next_high = _mm256_unpackhi_ps(square[i + 2], square[i + 3]);
+        quads[i] = _mm256_shuffle_ps(low, next_low, 0x44);
+        quads[i + 1] = _mm256_shuffle_ps(low, next_low, 0xee);
+        quads[i + 2] = _mm256_shuffle_ps(high, next_high, 0x44);
+        quads[i + 3] = _mm256_shuffle_ps(high, next_high, 0xee);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        square[i] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x20);
+        square[i + 4] = _mm256_permute2f128_ps(quads[i], quads[i + 4], 0x31);
+    }
+}
+
+#define TIER "avx2"
+#define TIER_KERNELS moe_cpu_avx2
+#include "backends/cpu/kernels/all.h"

@@ -1,0 +1,8 @@
+/* The AVX-512 tier, with a GEMM tile of 12 rows by 2 vectors. */
+#include "backends/cpu/tiers/avx512.h"
+
+enum { TILE_ROWS = 12 };
+
+#define TIER "avx512"
+#define TIER_KERNELS moe_cpu_avx512
+#include "backends/cpu/kernels/all.h"

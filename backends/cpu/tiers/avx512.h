@@ -1,0 +1,67 @@
+/* The vector operations that kernels/all.h asks for, in AVX-512: 16 lanes. */
+#ifndef MOE_CPU_TIERS_AVX512_H
+#define MOE_CPU_TIERS_AVX512_H
+
+#include <immintrin.h>
+#include <stdint.h>
+
+typedef float moe_real;
+typedef __m512 vec;
+enum { LANES = 16 };
+
+static inline float real_fma(float a, float b, float c)
+{
+    return __builtin_fmaf(a, b, c);
+}
+
+static inline vec vec_fma(vec a, vec b, vec c)
+{
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+static inline vec vec_load_bf16(const uint16_t *from)
+{
+    const __m512i wide = _mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)from));
+    return _mm512_castsi512_ps(_mm512_slli_epi32(wide, 16));
+}
+
+static inline vec vec_load_f16(const uint16_t *from)
+{
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)from));
+}
+
+static inline void vec_store_bf16(uint16_t *to, vec value)
+{
+    const __m512i bits = _mm512_castps_si512(value);
+    const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
+    const __m512i rounded =
+        _mm512_add_epi32(_mm512_add_epi32(bits, odd), _mm512_set1_epi32(0x7fff));
+    const __mmask16 is_nan = _mm512_cmp_ps_mask(value, value, _CMP_UNORD_Q);
+    const __m512i result = _mm512_mask_or_epi32(rounded, is_nan, bits, _mm512_set1_epi32(0x400000));
+    _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16(_mm512_srli_epi32(result, 16)));
+}
+
+static inline void vec_store_f16(uint16_t *to, vec value)
+{
+    _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/* Each round interleaves vector i with vector i + 8, which rotates the 8-bit index of every
+ * element by one place; four rounds exchange its halves. */
+static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES])
+{
+    const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
+    const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));
+#pragma GCC unroll 4
+    for (int round = 0; round < 4; round++) {
+        vec mixed[LANES];
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++)
+            mixed[i] = _mm512_permutex2var_ps(square[i / 2], i % 2 ? high : low, square[i / 2 + 8]);
+#pragma GCC unroll 16
+        for (int i = 0; i < LANES; i++)
+            square[i] = mixed[i];
+    }
+}
+
+#endif
