@@ -16,7 +16,7 @@
 #include "backends/cpu/kernels/rows.h"
 
 const cpu_kernels TIER_KERNELS = {
-    .storage = REAL == MOE_F64 ? 1 << MOE_F64 : 1 << MOE_F32 | 1 << MOE_F16 | 1 << MOE_BF16,
+    .storage = (int)REAL == MOE_F64 ? 1 << MOE_F64 : 1 << MOE_F32 | 1 << MOE_F16 | 1 << MOE_BF16,
     .of = {
         [MOE_OP_ROW_GEMM] = {TIER "/row_gemm", row_gemm, row_gemm_scratch},
         [MOE_OP_REDUCE_GEMM] = {TIER "/reduce_gemm", reduce_gemm, NULL},

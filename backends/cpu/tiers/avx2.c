@@ -3,7 +3,7 @@
 #include <stdint.h>
 
 typedef float moe_real;
-typedef __m256 vec;
+typedef float vec __attribute__((vector_size(32)));
 enum { LANES = 8, TILE_ROWS = 6 };
 
 static inline float real_fma(float a, float b, float c)

@@ -6,7 +6,7 @@
 #include <stdint.h>
 
 typedef float moe_real;
-typedef __m512 vec;
+typedef float vec __attribute__((vector_size(64)));
 enum { LANES = 16 };
 
 static inline float real_fma(float a, float b, float c)
