@@ -22,7 +22,7 @@ endfunction()
 
 set(tiny --backend cpu --tokens 40 --hidden 64 --intermediate 32)
 add_program_test(info "cpu:0.*tiers [a-z0-9_,-]*portable" info)
-add_program_test(bench "backward .* ms.*gradient of router.weight.*###"
+add_program_test(bench "backward .* ms.*gradient of shared.down.weight.*###"
   bench ${tiny} --model deepseek-v3)
 add_program_test(bench-json "^{.*\"forward_ms\": [0-9].*\"backward_ms\": null.*}\n$"
   bench ${tiny} --op combine --forward --json)

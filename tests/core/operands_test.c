@@ -195,11 +195,15 @@ static void an_output_may_overlap_nothing(void **state)
         for (size_t j = 0; j < COUNT(operands) && operands[i].traits & OUT; j++) {
             if (i == j || operands[i].call != operands[j].call)
                 continue;
-            void *own = operands[i].tensor->memory;
-            operands[i].tensor->memory = operands[j].tensor->memory;
+            /* The smaller moves onto the larger, so that it reaches no third operand. */
+            moe_tensor *a = operands[i].tensor;
+            moe_tensor *b = operands[j].tensor;
+            moe_tensor *moved = a->shape[0] * a->stride[0] <= b->shape[0] * b->stride[0] ? a : b;
+            void *own = moved->memory;
+            moved->memory = (moved == a ? b : a)->memory;
             expect_refusal(operands[i].call, operands[i].name);
             expect_refusal(operands[i].call, operands[j].name);
-            operands[i].tensor->memory = own;
+            moved->memory = own;
         }
     the.experts.y.memory = the.context.workspace.memory;
     expect_refusal(EXPERTS, "workspace");

@@ -58,19 +58,19 @@ ref_matrix ref_transpose(ref_matrix m)
     return out;
 }
 
-static double dot(const double *a, const double *b, int64_t length)
+/* The suite's time is spent here, so it makes eight sums side by side. */
+static inline double dot(const double *a, const double *b, int64_t length)
 {
-    enum { LANES = 8 }; /* independent sums, so that the additions overlap */
-    double part[LANES] = {0};
+    typedef double pair __attribute__((vector_size(16), aligned(8), may_alias));
+    pair part[4] = {{0}};
     int64_t i = 0;
-    for (; i + LANES <= length; i += LANES)
-        for (int lane = 0; lane < LANES; lane++)
-            part[lane] += a[i + lane] * b[i + lane];
-    double sum = 0;
+    for (; i + 8 <= length; i += 8)
+        for (int j = 0; j < 4; j++)
+            part[j] += ((const pair *)(a + i))[j] * ((const pair *)(b + i))[j];
+    const pair total = (part[0] + part[1]) + (part[2] + part[3]);
+    double sum = total[0] + total[1];
     for (; i < length; i++)
         sum += a[i] * b[i];
-    for (int lane = 0; lane < LANES; lane++)
-        sum += part[lane];
     return sum;
 }
 
