@@ -1,4 +1,5 @@
-option(MOE_LARGE_TESTS "Also test full model shapes, which take minutes and about 16 GiB" OFF)
+set(MOE_TEST_SIZE normal CACHE STRING
+  "small, normal, or large for full model shapes, which take minutes and about 16 GiB")
 
 # Which devices and tiers exist is asked when ctest starts, as it may run on another machine.
 configure_file(devices.cmake.in devices.cmake.in @ONLY)
