@@ -10,6 +10,7 @@ include(tools/cmake/Moe.cmake)
 include(tools/cmake/Conformance.cmake)
 
 option(MOE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(MOE_PYTHON "Build the Python package" OFF)
 option(MOE_WERROR "Treat warnings as errors" OFF)
 moe_driver_option(MOE_CUDA "the CUDA driver")
 
@@ -34,6 +35,9 @@ add_subdirectory(backends/cuda)
 add_subdirectory(tests/reference)
 add_subdirectory(tests/conformance)
 add_subdirectory(tools/moe)
+if(MOE_PYTHON)
+  add_subdirectory(python) # after every driver, as it carries them
+endif()
 if(MOE_TESTS)
   add_subdirectory(tests)
 endif()

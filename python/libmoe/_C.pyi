@@ -1,0 +1,42 @@
+from collections.abc import Callable, Mapping
+
+import torch
+
+class Entry: ...
+class Handle: ...
+
+version: str
+entries: dict[str, Entry]
+MOE_BUFFER_ALIGNMENT: int
+MOE_BATCH_INVARIANT: int
+MOE_ALLOW_TF32: int
+
+def open_device(name: str, /) -> Handle: ...
+def describe(handle: Handle, /) -> tuple[str, str, str]:
+    """The backend, the device's name and its kernel tiers."""
+
+def measure(
+    entry: Entry,
+    handle: Handle,
+    args: tuple[object, ...] | Mapping[str, object],
+    outputs: Mapping[str, object],
+    grads: Mapping[str, object] | None,
+    /,
+) -> tuple[int, int]:
+    """Workspace and saved bytes. A tensor here is anything with a shape and a dtype."""
+
+def run(
+    entry: Entry,
+    handle: Handle,
+    args: tuple[object, ...] | Mapping[str, object],
+    outputs: Mapping[str, object],
+    grads: Mapping[str, object] | None,
+    device: torch.device,
+    stream: int,
+    threads: int,
+    flags: int,
+    allocate: Callable[[int], torch.Tensor],
+    save: bool,
+    /,
+) -> torch.Tensor | None:
+    """Makes the call with a new workspace. With `save`, returns a new `saved` buffer."""

@@ -1,0 +1,36 @@
+"""Mixture-of-Experts kernels for PyTorch, forward and backward, on CPUs and GPUs."""
+
+import torch  # noqa: F401  (first, so that the library shares PyTorch's OpenMP runtime)
+
+from . import _C
+from ._activation import Activation, activate
+from ._device import DeviceInfo, describe, set_batch_invariant
+from ._experts import experts
+from ._layer import LayerRouting, SharedExpert, layer
+from ._plan import Plan, plan
+from ._routing import balance_loss, route, update_bias, z_loss
+from ._rows import combine, combine_product, dispatch, grouped_linear
+
+__version__ = _C.version
+
+__all__ = [
+    "Activation",
+    "DeviceInfo",
+    "LayerRouting",
+    "Plan",
+    "SharedExpert",
+    "activate",
+    "balance_loss",
+    "combine",
+    "combine_product",
+    "describe",
+    "dispatch",
+    "experts",
+    "grouped_linear",
+    "layer",
+    "plan",
+    "route",
+    "set_batch_invariant",
+    "update_bias",
+    "z_loss",
+]

@@ -1,0 +1,124 @@
+"""Which driver serves a PyTorch device, and the stream, threads and memory that it is given."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _C
+
+_GPU_BACKENDS = ("cuda", "hip", "corex")
+_ALIGNMENT = _C.MOE_BUFFER_ALIGNMENT
+
+
+def backend_for(device: torch.device) -> str:
+    """The name of the driver to open. MOE_BACKEND counts only if it can address this memory."""
+    wanted = os.environ.get("MOE_BACKEND", "").partition(":")[0]
+    if wanted not in ("", "cpu", "opencl", *_GPU_BACKENDS):
+        _C.open_device(wanted)  # so that a misspelt name is an error
+    if device.type == "cpu":
+        return "cpu"
+    if wanted in _GPU_BACKENDS:
+        return wanted
+    if torch.version.hip:
+        return "hip"
+    return "corex" if hasattr(torch, "corex") or "corex" in torch.__version__ else "cuda"
+
+
+def _open(device: torch.device) -> _C.Handle:
+    backend = backend_for(device)
+    try:
+        return _C.open_device(f"{backend}:{device.index or 0}")
+    except RuntimeError as error:
+        if "not built" not in str(error):
+            raise
+        raise RuntimeError(
+            f"{error}. Install its toolkit, then build libmoe again with `pip install "
+            f"--force-reinstall --no-deps -C cmake.define.MOE_{backend.upper()}=ON SOURCE`"
+        ) from None
+
+
+class Device:
+    """An open device of the library, beside PyTorch's name for it."""
+
+    flags = 0
+
+    def __init__(self, device: torch.device) -> None:
+        self.handle = _open(device)
+        self.device = device
+        self.index = device.index
+        self.is_gpu = device.type != "cpu"
+
+    def allocate(self, size: int) -> Tensor:
+        """Aligned bytes from PyTorch's allocator, at offset 0 of their storage."""
+        if self.is_gpu:  # its blocks are aligned to 512 bytes
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+        padded = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=self.device)
+        start = -padded.data_ptr() % _ALIGNMENT
+        return padded.new_empty(0).set_(padded.untyped_storage()[start : start + size])
+
+    def realign(self, buffer: Tensor) -> Tensor:
+        """A saved buffer may come back from a hook, such as offloading, at any address."""
+        if buffer.data_ptr() % _ALIGNMENT == 0:
+            return buffer
+        return self.allocate(buffer.numel()).copy_(buffer)
+
+    def run(
+        self,
+        entry: _C.Entry,
+        args: tuple[object, ...] | Mapping[str, object],
+        outputs: Mapping[str, object],
+        grads: Mapping[str, object] | None = None,
+        flags: int = 0,
+        save: bool = False,
+    ) -> Tensor | None:
+        if self.is_gpu:
+            stream, threads = torch._C._cuda_getCurrentRawStream(self.index), 0
+        else:
+            stream, threads = 0, torch.get_num_threads()
+        return _C.run(
+            entry, self.handle, args, outputs, grads, self.device,
+            stream, threads, flags | Device.flags, self.allocate, save,
+        )  # fmt: skip
+
+    def gemm_flags(self, dtype: torch.dtype) -> int:
+        """PyTorch's own switch decides whether fp32 products may be TF32."""
+        if not self.is_gpu or dtype != torch.float32:
+            return 0
+        matmul = torch.backends.cuda.matmul
+        precision = getattr(matmul, "fp32_precision", None)  # since PyTorch 2.9
+        allowed = matmul.allow_tf32 if precision is None else precision == "tf32"
+        return _C.MOE_ALLOW_TF32 if allowed else 0
+
+
+_devices: dict[torch.device, Device] = {}
+
+
+def find(device: torch.device, operand: str) -> Device:
+    found = _devices.get(device)
+    if found is None:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{operand}: expected a tensor on cpu or cuda, got one on {device}")
+        found = _devices[device] = Device(device)
+    return found
+
+
+class DeviceInfo(NamedTuple):
+    backend: str
+    name: str
+    tiers: tuple[str, ...]
+
+
+def describe(device: torch.device | str) -> DeviceInfo:
+    """The driver that serves tensors on `device`, and its kernel tiers, best first."""
+    backend, name, tiers = _C.describe(find(torch.empty(0, device=device).device, "device").handle)
+    return DeviceInfo(backend, name, tuple(tiers.split(",")))
+
+
+def set_batch_invariant(enabled: bool) -> None:
+    """Gives a token's output the same bits alone or in any batch, in the whole process."""
+    Device.flags = _C.MOE_BATCH_INVARIANT if enabled else 0

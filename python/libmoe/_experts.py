@@ -1,0 +1,99 @@
+"""The experts, with ids and weights given."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ._activation import Activation, resolve
+from ._operator import Operator, Results
+from ._plan import Capacity, Keep, make_capacity
+from ._rows import Projection
+from ._tensors import indices, matrix, restore, vectors
+
+GateUp = Tensor | tuple[Tensor, Tensor]
+
+
+class Mlp(NamedTuple):
+    gate_up: Projection
+    up: Projection | None
+    down: Projection
+    activation: Activation
+
+
+def make_mlp(
+    gate_up: GateUp,
+    down: Tensor,
+    gate_up_bias: GateUp | None,
+    down_bias: Tensor | None,
+    activation: str | Activation,
+) -> Mlp:
+    last, function = Projection(down, down_bias), resolve(activation)
+    if isinstance(gate_up, Tensor) and not isinstance(gate_up_bias, (tuple, list)):
+        return Mlp(Projection(gate_up, gate_up_bias), None, last, function)
+    if not isinstance(gate_up, (tuple, list)) or isinstance(gate_up_bias, Tensor):
+        raise TypeError("gate_up: expected a tensor or a pair (gate, up), and its bias likewise")
+    gate, up = gate_up
+    gate_bias, up_bias = (None, None) if gate_up_bias is None else gate_up_bias
+    return Mlp(Projection(gate, gate_bias), Projection(up, up_bias), last, function)
+
+
+class _ExpertsArgs(NamedTuple):
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+    experts: Mlp
+    expert_map: Tensor | None
+    live_tokens: Tensor | None
+    capacity: Capacity | None
+    weight_on_input: bool
+
+
+def _experts_results(args: _ExpertsArgs) -> Results:
+    return {"y": (args.x.shape, args.x.dtype)}
+
+
+_experts = Operator(
+    "moe_experts_forward",
+    _ExpertsArgs,
+    _experts_results,
+    differentiable=("x", "weights", "*.weight", "y"),
+    keeps=("saved",),
+    casts=("x", "*.weight"),
+    per_token=("x", "ids", "weights"),
+)
+
+
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: GateUp,
+    down: Tensor,
+    gate_up_bias: GateUp | None = None,
+    down_bias: Tensor | None = None,
+    activation: str | Activation = "swiglu",
+    *,
+    weight_on_input: bool = False,
+    capacity: int | None = None,
+    keep: Keep = "lowest_slot",
+    expert_map: Tensor | None = None,
+    live_tokens: Tensor | None = None,
+) -> Tensor:
+    """The weighted sum of each token's experts: x [..., H] with ids and weights [..., k].
+
+    `gate_up` is [E, 2I, H], or a pair of [E, I, H], or [E, I, H] if the activation has no gate;
+    `down` is [E, H, I]. Pass `.mT` views of weights that are stored the other way round. An id
+    outside [0, E) is absent. `weight_on_input` weights the experts' input, as Llama-4 does. The
+    other options are those of `plan`.
+    """
+    args = _ExpertsArgs(
+        vectors("x", x),
+        matrix("ids", ids),
+        matrix("weights", weights),
+        make_mlp(gate_up, down, gate_up_bias, down_bias, activation),
+        indices(expert_map),
+        indices(live_tokens),
+        make_capacity(capacity, keep),
+        weight_on_input,
+    )
+    return restore(_experts(args)[0], x)

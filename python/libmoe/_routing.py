@@ -1,0 +1,163 @@
+"""Routing, the load-balancing losses and the selection bias's update."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _C, _device
+from ._operator import Operator, Results
+from ._tensors import indices, matrix, real_dtype, restore, vectors
+
+Score = Literal["softmax", "sigmoid", "sqrt_softplus", "identity"]
+GroupScore = Literal["top2", "max"]
+Order = Literal["score", "id"]
+
+
+class Routing(NamedTuple):
+    top_k: int
+    score: str
+    weighting: bool  # true: as scored, not renormalised
+    scale: float
+    groups: int
+    keep_groups: int
+    group_score: str
+    order: str
+    bias: Tensor | None
+    given_ids: Tensor | None
+
+
+def make_routing(
+    k: int,
+    score: str,
+    renormalize: bool,
+    scale: float,
+    bias: Tensor | None,
+    groups: int,
+    keep_groups: int,
+    group_score: str,
+    order: str,
+    ids: Tensor | None,
+) -> Routing:
+    if k < 1:
+        raise ValueError(f"k: expected 1 or more, got {k}")
+    if bias is not None:
+        bias = bias.float().contiguous()
+    if ids is not None:
+        ids = matrix("ids", ids)
+    return Routing(
+        k, score, not renormalize, scale, groups, keep_groups, group_score, order, bias, ids
+    )
+
+
+class _RouteArgs(NamedTuple):
+    logits: Tensor
+    live_tokens: Tensor | None
+    routing: Routing
+    py_dtype: torch.dtype
+    py_id_dtype: torch.dtype
+
+
+def _route_results(args: _RouteArgs) -> Results:
+    shape = (args.logits.shape[0], args.routing.top_k)
+    return {"weights": (shape, args.py_dtype), "ids": (shape, args.py_id_dtype)}
+
+
+_route = Operator(
+    "moe_route_forward",
+    _RouteArgs,
+    _route_results,
+    differentiable=("logits", "weights"),
+    keeps=("ids",),
+    forgets=("routing.bias",),
+)
+
+
+def route(
+    logits: Tensor,
+    k: int,
+    score: Score = "softmax",
+    renormalize: bool = True,
+    scale: float = 1.0,
+    bias: Tensor | None = None,
+    groups: int = 1,
+    keep_groups: int = 1,
+    group_score: GroupScore = "top2",
+    order: Order = "score",
+    ids: Tensor | None = None,
+    live_tokens: Tensor | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    id_dtype: torch.dtype = torch.int64,
+) -> tuple[Tensor, Tensor]:
+    """Chooses k experts for each token of `logits` [..., E]. Returns weights and ids, [..., k].
+
+    `bias` [E] sways the choice and never the weight. With `groups`, only the best `keep_groups`
+    of that many equal runs of experts supply choices. Given `ids` replace the choice. Tokens past
+    `live_tokens`, a count on the device, get id -1 and weight 0. The weights are fp32 (fp64 for
+    fp64), unless `dtype` is the logits' type.
+    """
+    flat = vectors("logits", logits)
+    routing = make_routing(
+        k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, ids
+    )
+    dtype = real_dtype(flat.dtype) if dtype is None else dtype
+    weights, chosen = _route(_RouteArgs(flat, indices(live_tokens), routing, dtype, id_dtype))
+    if flat is logits:
+        return weights, chosen
+    return restore(weights, logits), restore(chosen, logits)
+
+
+class _LossesArgs(NamedTuple):
+    logits: Tensor
+    counts: Tensor | None
+    live_tokens: Tensor | None
+    top_k: int
+    score: str
+
+
+def _losses_results(args: _LossesArgs) -> Results:
+    name = "z_loss" if args.counts is None else "balance_loss"
+    return {name: ((1,), real_dtype(args.logits.dtype))}
+
+
+_losses = Operator(
+    "moe_losses_forward",
+    _LossesArgs,
+    _losses_results,
+    differentiable=("logits", "balance_loss", "z_loss"),
+)
+
+
+def balance_loss(
+    logits: Tensor,
+    counts: Tensor,
+    k: int,
+    score: Score = "softmax",
+    live_tokens: Tensor | None = None,
+) -> Tensor:
+    """E times the sum over experts of their share of slots times their mean normalised score.
+
+    It is 1 when the load is even; transformers reports k times this. `counts` [E] are the slots
+    of each expert before any dropping.
+    """
+    args = _LossesArgs(vectors("logits", logits), indices(counts), indices(live_tokens), k, score)
+    return _losses(args)[0].view(())
+
+
+def z_loss(logits: Tensor, live_tokens: Tensor | None = None) -> Tensor:
+    """The mean over tokens of the squared log-sum-exp of their logits."""
+    args = _LossesArgs(vectors("logits", logits), None, indices(live_tokens), 0, "softmax")
+    return _losses(args)[0].view(())
+
+
+@torch.library.custom_op("libmoe::update_bias", mutates_args=("bias",))
+def _update_bias(bias: Tensor, counts: Tensor, rate: float) -> None:
+    operands = {"bias": bias, "counts": counts.contiguous(), "rate": rate}
+    _device.find(bias.device, "bias").run(_C.entries["moe_bias_update"], {}, operands)
+
+
+def update_bias(bias: Tensor, counts: Tensor, rate: float) -> None:
+    """Balances load with no loss: adds rate * sign(mean(counts) - counts) to the fp32 `bias`."""
+    with torch.no_grad():
+        _update_bias(bias, counts, rate)
