@@ -20,10 +20,12 @@ moe_projection moe_check_projection(moe_call *call, const char *name, const moe_
     moe_projection own;
     if (!moe_check_struct(call, name, use, &own, sizeof own, given))
         return own;
-    const bool widens = dtype == MOE_F32 && !call->context.device->info.is_gpu;
     call->scope.inner = name;
     check_parameter(call, "weight", &own.weight, MOE_IN,
-                    moe_only(dtype) | (widens ? MOE_HALVES : 0), shape);
+                    moe_only(dtype) | (dtype == MOE_F32 ? MOE_HALVES : 0), shape);
+    if (own.weight.dtype != dtype && call->context.device->info.is_gpu)
+        moe_refuse(call, MOE_ERROR_UNSUPPORTED, "weight",
+                   "expected fp32, as only a CPU takes 16-bit weights beside fp32 activations");
     const int64_t experts = shape.length[0] == MOE_UNSTACKED ? MOE_UNSTACKED : own.weight.shape[0];
     check_parameter(call, "bias", &own.bias, MOE_OPTIONAL,
                     moe_only(own.weight.dtype) | moe_only(MOE_F32),
