@@ -52,6 +52,13 @@ struct Chunk {
     }
 };
 
+/* Whether every chunk of these vectors is whole and starts on a pack. True if they are absent. */
+inline bool in_whole_chunks(const moe_tensor &tensor)
+{
+    return !present(tensor) || (vectors_in_packs(tensor) && starts_on_pack(tensor) &&
+                                tensor.shape[tensor.rank - 1] % chunk_size == 0);
+}
+
 __device__ inline bool is_whole_pack(const void *data, int count, int64_t step)
 {
     return count >= chunk_size && step == 1 && reinterpret_cast<uintptr_t>(data) % 16 == 0;

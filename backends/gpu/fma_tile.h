@@ -8,7 +8,7 @@
 #ifndef MOE_GPU_FMA_TILE_H
 #define MOE_GPU_FMA_TILE_H
 
-#include "backends/gpu/types.h"
+#include "backends/gpu/operands.h"
 
 namespace moe
 {
@@ -21,17 +21,28 @@ struct alignas(sizeof(T) == 2 ? 8 : 16) Quad {
     T at[4];
 };
 
-/* Up to four elements, `step` apart. The rest are 0. */
+template <typename T>
+__device__ inline Quad<T> load_quad(const T *data)
+{
+    return *reinterpret_cast<const Quad<T> *>(data);
+}
+
+/* Up to four elements at any address, `step` apart. The rest are 0. */
 template <typename T>
 __device__ inline Quad<T> load_quad(const T *data, int64_t step, int count)
 {
-    if (count >= 4 && step == 1 && reinterpret_cast<uintptr_t>(data) % alignof(Quad<T>) == 0)
-        return *reinterpret_cast<const Quad<T> *>(data);
     Quad<T> quad;
 #pragma unroll
     for (int i = 0; i < 4; i++)
         quad.at[i] = i < count ? data[i * step] : T{};
     return quad;
+}
+
+/* Whether a tensor can be read in whole, aligned quads along dimension `inner`. */
+inline bool in_quads(const moe_tensor &tensor, int inner)
+{
+    return !present(tensor) || (strides_in_packs(tensor, inner) && starts_on_pack(tensor) &&
+                                tensor.shape[inner] % 4 == 0);
 }
 
 /* The quad that a thread fetches from each 64 lines of a step. It runs along the depth or across
@@ -64,39 +75,25 @@ struct FmaTile {
 
     R sums[own][own] = {};
 
-    /* Adds the product of two operands over `depth`. fetch(part, first) gives the caller's quad of
-     * the 64 lines `part`, in the step that starts at depth `first`. */
-    template <typename FetchA, typename FetchB>
-    __device__ void multiply(Shared *shared, int depth, QuadPlace a_place, FetchA fetch_a,
-                             QuadPlace b_place, FetchB fetch_b)
+    /* Adds the product of two operands over `depth`. An operand has a QuadPlace `place`, and gives
+     * the caller's quads of the step that starts at depth `first` in two ways:
+     *  - whole(first, quads) gives them all, and is used only if `quads` is set and the step is
+     *    complete. For lines that do not exist it may give anything.
+     *  - any(part, first) gives the one of the 64 lines `part`, with zeros past the depth. */
+    template <typename A, typename B>
+    __device__ void multiply(Shared *shared, int depth, bool quads, const A &a, const B &b)
     {
-        volatile R earlier[own][own]; /* volatile keeps it out of the registers */
-        Quad<T> a[parts], b[parts];
-        const auto fetch = [&](int first) {
-#pragma unroll
-            for (int part = 0; part < parts; part++) {
-                a[part] = fetch_a(part, first);
-                b[part] = fetch_b(part, first);
-            }
-        };
-        fetch(0);
-        for (int first = 0, left = depth; left > 0; left -= fma_depth) {
-            R(*step)[stride] = shared->values + first / fma_depth % 2 * 2 * fma_depth;
-            put(step, a_place, a);
-            put(step + fma_depth, b_place, b);
-            __syncthreads();
-            if (left > fma_depth)
-                fetch(first += fma_depth);
-            accumulate(step, step + fma_depth);
-            if (first % block_depth == 0 && left > fma_depth)
-                each_sum([&](int i, int j) {
-                    earlier[i][j] = sums[i][j] + (first > block_depth ? earlier[i][j] : R(0));
-                    sums[i][j] = 0;
-                });
+        R earlier[own * own];
+#pragma unroll 1
+        for (int begin = 0; begin < depth;) {
+            const int end = begin + lesser(block_depth, depth - begin);
+            const int whole_end = quads ? end / fma_depth * fma_depth : begin;
+            whole_steps(shared, begin, whole_end, a, b);
+            any_steps(shared, whole_end, end, a, b);
+            if (depth > block_depth)
+                carry(earlier, begin == 0, end == depth);
+            begin = end;
         }
-        if (depth > block_depth)
-            each_sum([&](int i, int j) { sums[i][j] += earlier[i][j]; });
-        __syncthreads();
     }
 
     /* Calls use(staged, stride, first, end) for each 64 of the tile's first `rows` rows. */
@@ -128,39 +125,90 @@ struct FmaTile {
             body(i / own, i % own);
     }
 
-    __device__ static void put(R (*to)[stride], QuadPlace place, const Quad<T> *quads)
+    template <typename A, typename B>
+    __device__ void whole_steps(Shared *shared, int begin, int end, const A &a, const B &b)
     {
+        Quad<T> from_a[parts], from_b[parts];
+        const auto fetch = [&](int first) {
+            a.whole(first, from_a);
+            b.whole(first, from_b);
+        };
+        if (begin == end)
+            return;
+        fetch(begin);
+        for (int first = begin; first < end; first += fma_depth) {
+            R(*step)[stride] = shared->values + (first & fma_depth) * 2;
 #pragma unroll
-        for (int part = 0; part < parts; part++) {
-            const T *at = quads[part].at;
-            const Quad<R> wide = {{widen(at[0]), widen(at[1]), widen(at[2]), widen(at[3])}};
-            R *first = &to[place.depth()][part * 64 + place.line()];
-            if (place.along_depth) {
-#pragma unroll
-                for (int i = 0; i < 4; i++)
-                    first[i * stride] = wide.at[i];
-            } else {
-                *reinterpret_cast<Quad<R> *>(first) = wide;
+            for (int part = 0; part < parts; part++) {
+                put(step, a.place, part, from_a[part]);
+                put(step + fma_depth, b.place, part, from_b[part]);
             }
+            __syncthreads();
+            if (first + fma_depth < end)
+                fetch(first + fma_depth);
+#pragma unroll
+            for (int d = 0; d < fma_depth; d++)
+                accumulate(step[d], step[fma_depth + d]);
+        }
+        __syncthreads();
+    }
+
+    /* Kept apart and rolled up, so that it takes no registers from the loop above. */
+    template <typename A, typename B>
+    __device__ void any_steps(Shared *shared, int begin, int end, const A &a, const B &b)
+    {
+        for (int left = end - begin; left > 0; left -= fma_depth) {
+#pragma unroll 1
+            for (int part = 0; part < parts; part++) {
+                const Quad<T> from_a = a.any(part, end - left), from_b = b.any(part, end - left);
+                put(shared->values, a.place, part, from_a);
+                put(shared->values + fma_depth, b.place, part, from_b);
+            }
+            __syncthreads();
+#pragma unroll 1
+            for (int d = 0; d < lesser(left, fma_depth); d++)
+                accumulate(shared->values[d], shared->values[fma_depth + d]);
+            __syncthreads();
         }
     }
 
-    __device__ void accumulate(const R (*a)[stride], const R (*b)[stride])
+    /* Adds a block's sums to the earlier ones. The rolled loop keeps those out of the registers. */
+    __device__ void carry(R *earlier, bool is_first, bool is_last)
     {
-#pragma unroll
-        for (int d = 0; d < fma_depth; d++) {
-            Quad<R> down[parts], across[parts];
-#pragma unroll
-            for (int part = 0; part < parts; part++) {
-                down[part] =
-                    *reinterpret_cast<const Quad<R> *>(&a[d][part * 64 + threadIdx.x / 16 * 4]);
-                across[part] =
-                    *reinterpret_cast<const Quad<R> *>(&b[d][part * 64 + threadIdx.x % 16 * 4]);
-            }
-            each_sum([&](int i, int j) {
-                sums[i][j] += down[i / 4].at[i % 4] * across[j / 4].at[j % 4];
-            });
+        R latest[own * own];
+        each_sum([&](int i, int j) { latest[i * own + j] = sums[i][j]; });
+#pragma unroll 1
+        for (int i = 0; i < own * own; i++) {
+            earlier[i] = is_first ? latest[i] : earlier[i] + latest[i];
+            latest[i] = is_last ? earlier[i] : 0;
         }
+        each_sum([&](int i, int j) { sums[i][j] = latest[i * own + j]; });
+    }
+
+    __device__ static void put(R (*to)[stride], QuadPlace place, int part, const Quad<T> &quad)
+    {
+        const T *at = quad.at;
+        const Quad<R> wide = {{widen(at[0]), widen(at[1]), widen(at[2]), widen(at[3])}};
+        R *first = &to[place.depth()][part * 64 + place.line()];
+        if (place.along_depth) {
+#pragma unroll
+            for (int i = 0; i < 4; i++)
+                first[i * stride] = wide.at[i];
+        } else {
+            *reinterpret_cast<Quad<R> *>(first) = wide;
+        }
+    }
+
+    __device__ void accumulate(const R *a, const R *b)
+    {
+        Quad<R> down[parts], across[parts];
+#pragma unroll
+        for (int part = 0; part < parts; part++) {
+            down[part] = load_quad(a + part * 64 + threadIdx.x / 16 * 4);
+            across[part] = load_quad(b + part * 64 + threadIdx.x % 16 * 4);
+        }
+        each_sum(
+            [&](int i, int j) { sums[i][j] += down[i / 4].at[i % 4] * across[j / 4].at[j % 4]; });
     }
 };
 

@@ -8,6 +8,41 @@ namespace moe
 namespace
 {
 
+/* Either operand, for FmaTile. */
+template <typename T>
+struct Operand {
+    const RowMap &map;
+    const ReduceOperand<T> &operand;
+    Span rows;
+    int corner; /* the tile's first column in it */
+    QuadPlace place = {false};
+
+    __device__ const T *vector(int first) const
+    {
+        const int row = rows.begin + first + place.depth();
+        return operand
+            .vectors[operand.divisor.divide(operand.at == MOE_AT_ROW ? row : map.slot_of(row))];
+    }
+
+    template <int Parts>
+    __device__ void whole(int first, Quad<T> (&quads)[Parts]) const
+    {
+        const T *data = vector(first);
+#pragma unroll
+        for (int part = 0; part < Parts; part++)
+            quads[part] =
+                load_quad(data + lesser(corner + part * 64 + place.line(), operand.width - 4));
+    }
+
+    __device__ Quad<T> any(int part, int first) const
+    {
+        const int column = corner + part * 64 + place.line();
+        if (place.depth() >= rows.size() - first)
+            return {};
+        return load_quad(vector(first) + column, 1, operand.width - column);
+    }
+};
+
 template <typename T, int Tile>
 __global__ void __launch_bounds__(fma_threads, 2) reduce_gemm_kernel(const ReduceGemm<T> p)
 {
@@ -15,20 +50,10 @@ __global__ void __launch_bounds__(fma_threads, 2) reduce_gemm_kernel(const Reduc
     __shared__ typename Product::Shared shared;
     port::enter_kernel();
     const ReduceTile<Tile> tile(p);
-    const QuadPlace place = {false};
-    const auto fetch = [&](const ReduceOperand<T> &operand, int corner, int first) {
-        const int column = corner + place.line();
-        if (place.depth() >= tile.rows.size() - first)
-            return Quad<T>{};
-        const int at = p.map.place(operand.at, tile.rows.begin + first + place.depth());
-        return load_quad(operand.vectors[at] + column, 1, operand.width - column);
-    };
-
     Product product;
-    product.multiply(
-        &shared, tile.rows.size(), place,
-        [&](int part, int first) { return fetch(p.left, tile.top + part * 64, first); }, place,
-        [&](int part, int first) { return fetch(p.right, tile.left + part * 64, first); });
+    product.multiply(&shared, tile.rows.size(), p.packed,
+                     Operand<T>{p.map, p.left, tile.rows, tile.top},
+                     Operand<T>{p.map, p.right, tile.rows, tile.left});
     product.drain(&shared, lesser(Tile, p.left.width - tile.top),
                   [&](const Real<T> *staged, int stride, int first, int end) {
                       tile.template store<fma_threads>(p, staged, stride, first, end);

@@ -28,11 +28,36 @@ inline int64_t splits_bytes(const Device &device, const moe_reduce_gemm_desc &de
     return splits > 1 ? splits * shape[0] * shape[1] * shape[2] * size : 0;
 }
 
+/* Divides numbers below 2^31 by a multiplication and a shift. */
+struct Divisor {
+    uint32_t factor;
+    int shift = 31;
+
+    explicit Divisor(uint32_t divisor)
+    {
+        while (uint64_t(1) << (shift - 31) < divisor)
+            shift++;
+        factor = uint32_t(ceil_div(uint64_t(1) << shift, divisor));
+    }
+
+    __device__ uint32_t divide(uint32_t number) const
+    {
+        return uint32_t(uint64_t(number) * factor >> shift);
+    }
+};
+
 template <typename T>
 struct ReduceOperand {
     Vectors<T> vectors;
     moe_place at;
     int width;
+    Divisor divisor; /* from a slot to its place */
+
+    ReduceOperand(const moe_tensor &tensor, moe_place place, const moe_row_map &map)
+        : vectors(tensor), at(place), width(int(tensor.shape[1])),
+          divisor(place == MOE_AT_TOKEN ? map.top_k : 1)
+    {
+    }
 };
 
 template <typename T>
@@ -42,6 +67,7 @@ struct ReduceGemm {
     Floats out;           /* one expert's [M,N] */
     int64_t expert_bytes; /* from one of those to the next */
     bool accumulate;
+    bool packed; /* both operands are in whole chunks */
 };
 
 /* Runs a kernel whose tiles are `tile` square. */
@@ -49,8 +75,8 @@ template <typename T>
 moe_status run_reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc, int tile,
                            void (*kernel)(ReduceGemm<T>), int threads, int shared_bytes)
 {
-    ReduceOperand<T> left = {desc.left, desc.left_at, int(desc.out.shape[1])};
-    ReduceOperand<T> right = {desc.right, desc.right_at, int(desc.out.shape[2])};
+    const ReduceOperand<T> left(desc.left, desc.left_at, desc.map);
+    const ReduceOperand<T> right(desc.right, desc.right_at, desc.map);
     /* Stores run along N, so a transposed output is made as the transposed product. */
     const bool swap = desc.out.stride[2] != 1 && desc.out.stride[1] == 1;
     const moe_tensor out = swap ? moe_tensor_transpose(desc.out) : desc.out;
@@ -66,7 +92,8 @@ moe_status run_reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc,
                             swap ? left : right,
                             target,
                             target.stride[0] * size_of(target.dtype),
-                            splits == 1 && desc.accumulate};
+                            splits == 1 && desc.accumulate,
+                            in_whole_chunks(desc.left) && in_whole_chunks(desc.right)};
     params.out.stride[0] = target.stride[1];
     params.out.stride[1] = target.stride[2];
     const moe_status status =

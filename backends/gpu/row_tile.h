@@ -38,6 +38,14 @@ inline bool runs_along_depth(const moe_tensor &weight)
     return weight.stride[1] != 1 || (weight.stride[2] == 1 && weight.shape[2] > 1);
 }
 
+/* Whether a second weight, if there is one, steps through K as the first does. */
+inline bool joined_alike(const moe_row_gemm_desc &desc)
+{
+    return !present(desc.weight2) ||
+           (desc.weight2.stride[2] == desc.weight.stride[2] &&
+            runs_along_depth(desc.weight2) == runs_along_depth(desc.weight));
+}
+
 inline bool is_paired(const moe_row_gemm_desc &desc)
 {
     return (desc.head.extras & MOE_EXTRA_JOIN_OUT) ||
@@ -113,22 +121,19 @@ struct RowGemm {
         if (!(extras & MOE_EXTRA_IDS))
             ids.data = nullptr;
     }
-
-    int64_t blocks() const
-    {
-        return int64_t(row_tiles) * column_tiles;
-    }
-
-    /* The kernel, and the pass that a gradient epilogue needs after it. */
-    moe_status run(moe_launch *launch, const moe_row_gemm_desc &desc, void (*kernel)(RowGemm),
-                   int threads, int shared_bytes) const
-    {
-        const moe_status status = enqueue(launch, kernel, {blocks(), threads, shared_bytes}, *this);
-        if (status != MOE_OK || !scale_parts)
-            return status;
-        return add_scale_parts(launch, desc, scale_parts, column_tiles);
-    }
 };
+
+/* Runs a kernel, and the pass that a gradient epilogue needs after it. */
+template <typename Params>
+moe_status run_row_gemm(moe_launch *launch, const moe_row_gemm_desc &desc, void (*kernel)(Params),
+                        const Params &params, int threads, int shared_bytes)
+{
+    const Grid grid = {int64_t(params.row_tiles) * params.column_tiles, threads, shared_bytes};
+    const moe_status status = enqueue(launch, kernel, grid, params);
+    if (status != MOE_OK || !params.scale_parts)
+        return status;
+    return add_scale_parts(launch, desc, params.scale_parts, params.column_tiles);
+}
 
 /* Each row of a tile, in shared memory. Entries past the tile's count are not set. */
 template <typename R, int Rows>
@@ -153,15 +158,21 @@ struct RowTile {
         const unsigned first = blockIdx.x / band_blocks * band_tiles, at = blockIdx.x % band_blocks;
         const unsigned height = lesser<unsigned>(band_tiles, p.row_tiles - first);
         column_tile = int(at / height);
-        return find(p, int(first + at % height), list);
-    }
-
-    template <typename P, typename R>
-    __device__ bool find(const P &p, int row_tile, RowList<R, Rows> *list)
-    {
-        count = p.ids.data ? list_by_ids(p, row_tile, list) : list_by_offsets(p, row_tile, list);
+        const int row_tile = int(first + at % height);
+        int first_row = 0;
+        count = p.ids.data ? list_by_ids(p, row_tile, list) : find_rows(p, row_tile, &first_row);
         if (count <= 0)
             return false;
+        if (p.ids.data)
+            __syncthreads();
+        for (int i = threadIdx.x; i < count; i += blockDim.x) {
+            const int row = p.ids.data ? list->row[i] : first_row + i;
+            const int slot = p.ids.data ? list->in[i] : p.map.slot_of(row);
+            list->row[i] = row;
+            list->in[i] = p.map.place(p.in_at, row, slot);
+            list->out[i] = p.map.place(p.out_at, row, slot);
+            list->scale[i] = p.scale.load_slot(slot, R(1));
+        }
         __syncthreads();
         return true;
     }
@@ -192,20 +203,20 @@ struct RowTile {
                 weight.stride[2], left};
     }
 
-  private:
-    template <typename P, typename R>
-    __device__ static void note(const P &p, int i, int row, int slot, RowList<R, Rows> *list)
+    /* Where the weight behind column `c` starts, or the tile's first if there is no such column. */
+    template <typename T, typename Act>
+    __device__ const T *line_or_first(const RowGemm<T, Act> &p, int segment, int c) const
     {
-        list->row[i] = row;
-        list->in[i] = p.map.place(p.in_at, row, slot);
-        list->out[i] = p.map.place(p.out_at, row, slot);
-        list->scale[i] = p.scale.load_slot(slot, R(1));
+        int left;
+        column(p, c, &left);
+        return lines(p, segment, left > 0 ? c : 0).data;
     }
 
+  private:
     /* Expert e's tiles are numbered from offset(e) / Rows + e. That leaves gaps, but needs no
      * running sum: a warp finds the expert by trying a candidate in each lane. */
-    template <typename P, typename R>
-    __device__ int list_by_offsets(const P &p, int row_tile, RowList<R, Rows> *list)
+    template <typename P>
+    __device__ int find_rows(const P &p, int row_tile, int *first_row)
     {
         expert = 0;
         for (int range = p.map.experts; range > 1;) {
@@ -221,54 +232,54 @@ struct RowTile {
         const int64_t skipped = int64_t(row_tile - (rows.begin / Rows + expert)) * Rows;
         if (skipped < 0 || skipped >= rows.size())
             return 0;
-        const int first = rows.begin + int(skipped), found = lesser(Rows, rows.end - first);
-        for (int i = threadIdx.x; i < found; i += blockDim.x)
-            note(p, i, first + i, p.map.slot_of(first + i), list);
-        return found;
+        *first_row = rows.begin + int(skipped);
+        return lesser(Rows, rows.end - *first_row);
     }
 
     /* There is a row tile for each slot. An expert's first slot takes its first Rows slots, and so
-     * on, and the other tiles are empty. */
+     * on, and the other tiles are empty. Lists each row, with its slot in `in`. */
     template <typename P, typename R>
     __device__ int list_by_ids(const P &p, int own_slot, RowList<R, Rows> *list)
     {
         constexpr int rounds = MOE_MAX_IDS / warp;
+        const auto row_of = [&](int slot) {
+            return p.map.slot_to_row ? p.map.slot_to_row[slot] : slot;
+        };
+        const int64_t own_id = p.ids.load(p.ids.at_slot(own_slot));
+        const int own_row = row_of(own_slot);
         int64_t ids[rounds];
         int rows[rounds];
 #pragma unroll
         for (int i = 0; i < rounds; i++) {
             const int slot = i * warp + lane_index();
-            const bool exists = slot < p.map.rows;
-            ids[i] = exists ? p.ids.load(p.ids.at_slot(slot)) : -1;
-            rows[i] = exists && p.map.slot_to_row ? p.map.slot_to_row[slot] : slot;
+            ids[i] = rows[i] = -1;
+            if (slot < p.map.rows) {
+                ids[i] = p.ids.load(p.ids.at_slot(slot));
+                rows[i] = row_of(slot);
+            }
         }
-        expert = -1;
-#pragma unroll
-        for (int i = 0; i < rounds; i++) {
-            if (uint64_t(ids[i]) >= uint64_t(p.map.experts) ||
-                unsigned(rows[i]) >= unsigned(p.map.rows))
-                ids[i] = -1;
-            expert = i == own_slot / warp ? int(ids[i]) : expert;
-        }
-        expert = port::shuffle(expert, own_slot % warp);
-        if (expert < 0)
+        const Span valid = {0, p.map.rows};
+        if (uint64_t(own_id) >= uint64_t(p.map.experts) || !valid.holds(own_row))
             return 0;
+        expert = int(own_id);
+        const auto is_ours = [&](int i) { return ids[i] == own_id && valid.holds(rows[i]); };
 
         int earlier = 0, found = 0;
 #pragma unroll
         for (int i = 0; i < rounds; i++)
-            earlier +=
-                count_lanes(port::ballot(ids[i] == expert && i * warp + lane_index() < own_slot));
+            earlier += count_lanes(port::ballot(is_ours(i) && i * warp + lane_index() < own_slot));
         if (earlier % Rows != 0)
             return 0;
 #pragma unroll
         for (int i = 0; i < rounds; i++) {
             const int slot = i * warp + lane_index();
-            const bool taken = ids[i] == expert && slot >= own_slot;
+            const bool taken = is_ours(i) && slot >= own_slot;
             const LaneMask all = port::ballot(taken);
             const int position = found + count_lanes_below(all);
-            if (taken && position < Rows && warp_in_block() == 0)
-                note(p, position, rows[i], slot, list);
+            if (taken && position < Rows && warp_in_block() == 0) {
+                list->row[position] = rows[i];
+                list->in[position] = slot;
+            }
             found += count_lanes(all);
         }
         return lesser(found, Rows);

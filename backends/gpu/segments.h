@@ -39,12 +39,5 @@ struct Segments {
     }
 };
 
-/* Whether every chunk of these vectors is whole and starts on a pack. True if they are absent. */
-inline bool in_whole_chunks(const moe_tensor &tensor)
-{
-    return !present(tensor) || (vectors_in_packs(tensor) && starts_on_pack(tensor) &&
-                                tensor.shape[tensor.rank - 1] % chunk_size == 0);
-}
-
 } // namespace moe
 #endif
