@@ -13,7 +13,6 @@ namespace moe::port
 using Error = cudaError_t;
 constexpr Error success = cudaSuccess;
 constexpr uint64_t driver_flags = MOE_DRIVER_ADDRESSES;
-constexpr bool is_gpu = true;
 
 /* Also clears the error, which would otherwise fail the application's next check. */
 inline const char *take_error(Error error)

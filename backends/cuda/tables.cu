@@ -1,4 +1,5 @@
 /* NVIDIA's own GEMM kernels, best first. */
+#include "backends/cuda/sm80/kernels.h"
 #include "backends/cuda/sm90/kernels.h"
 
 namespace moe
@@ -7,7 +8,9 @@ namespace moe
 const RowGemmKernel *const *port_row_gemms()
 {
     static const RowGemmKernel *const table[] = {
+        &sm80::decode,
         &sm90::row_gemm,
+        &sm80::row_gemm,
         nullptr,
     };
     return table;
@@ -17,6 +20,7 @@ const ReduceGemmKernel *const *port_reduce_gemms()
 {
     static const ReduceGemmKernel *const table[] = {
         &sm90::reduce_gemm,
+        &sm80::reduce_gemm,
         nullptr,
     };
     return table;

@@ -1,0 +1,69 @@
+/* The PTX behind sm80/matrix.h. */
+#ifndef MOE_CUDA_SM80_ISA_H
+#define MOE_CUDA_SM80_ISA_H
+
+#include "backends/gpu/types.h"
+
+namespace moe::sm80
+{
+
+struct Isa {
+    __device__ static uint32_t shared_address(const void *pointer)
+    {
+        return uint32_t(__cvta_generic_to_shared(pointer));
+    }
+
+    /* Sixteen bytes, or zeros. */
+    __device__ static void copy(void *to, const void *from, bool exists)
+    {
+        asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+                     "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }"
+                     :
+                     : "r"(shared_address(to)), "l"(from), "r"(uint32_t(exists))
+                     : "memory");
+    }
+
+    __device__ static void commit()
+    {
+        asm volatile("cp.async.commit_group;" ::: "memory");
+    }
+
+    template <int Pending>
+    __device__ static void wait()
+    {
+        asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+    }
+
+    template <bool Transposed>
+    __device__ static void ldmatrix(uint32_t *words, const void *row)
+    {
+        if constexpr (Transposed)
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                         : "r"(shared_address(row))
+                         : "memory");
+        else
+            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                         : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                         : "r"(shared_address(row))
+                         : "memory");
+    }
+
+    template <typename T>
+    __device__ static void mma(float *d, const uint32_t *a, const uint32_t *b)
+    {
+        if constexpr (is_same<T, f16>)
+            asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, "
+                         "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+                         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+        else
+            asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, "
+                         "{%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+                         : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+                         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+    }
+};
+
+} // namespace moe::sm80
+#endif

@@ -1,0 +1,15 @@
+/* The table entries of the mma.sync tier. */
+#ifndef MOE_CUDA_SM80_KERNELS_H
+#define MOE_CUDA_SM80_KERNELS_H
+
+#include "backends/gpu/gemm_table.h"
+
+namespace moe::sm80
+{
+
+extern const RowGemmKernel decode;
+extern const RowGemmKernel row_gemm;
+extern const ReduceGemmKernel reduce_gemm;
+
+} // namespace moe::sm80
+#endif
