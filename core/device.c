@@ -76,7 +76,8 @@ static moe_status start(moe_device *device, const moe_device_options *options)
     char tier[sizeof device->info.tiers];
     (void)snprintf(tier, sizeof tier, "%.*s", (int)strcspn(device->info.tiers, ","),
                    device->info.tiers);
-    const moe_open_args args = {device->info.index, device->log, tier, options->native_context};
+    const moe_open_args args = {device->info.index, device->log, tier, options->native_context,
+                                &device->info};
     moe_message why = {{0}};
     status = device->driver.open(&args, &device->state, &why);
     if (status != MOE_OK)

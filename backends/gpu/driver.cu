@@ -47,6 +47,16 @@ moe_status read_device(int index, Device *device, moe_message *why)
     return status;
 }
 
+void list_tiers(const Device &device, moe_device_info *info)
+{
+    int length = 0;
+    for (int tier = tier_count - 1; tier >= 0; tier--) {
+        if (device.tiers >> tier & 1)
+            length += snprintf(info->tiers + length, sizeof info->tiers - length, "%s%s",
+                               length ? "," : "", port::tier_names[tier]);
+    }
+}
+
 moe_status describe(void *, int32_t index, moe_device_info *info, moe_message *why)
 {
     Device device;
@@ -56,29 +66,27 @@ moe_status describe(void *, int32_t index, moe_device_info *info, moe_message *w
     info->memory_bytes = device.memory_bytes;
     info->dtypes = 1 << MOE_F32 | 1 << MOE_F16 | 1 << MOE_BF16 | 1 << MOE_I32 | 1 << MOE_I64 |
                    (port::has_f64 ? 1 << MOE_F64 : 0);
-    info->is_gpu = port::is_gpu;
+    info->is_gpu = 1;
     info->compute_units = device.multiprocessors;
     info->warp_width = device.warp;
     snprintf(info->name, sizeof info->name, "%s", device.name);
-    int length = 0;
-    for (int tier = tier_count - 1; tier >= 0; tier--) {
-        if (device.tiers >> tier & 1)
-            length += snprintf(info->tiers + length, sizeof info->tiers - length, "%s%s",
-                               length ? "," : "", port::tier_names[tier]);
-    }
+    list_tiers(device, info);
     return MOE_OK;
 }
 
 moe_status open(const moe_open_args *args, void **opened, moe_message *why)
 {
     Device device;
-    const moe_status status = read_device(args->index, &device, why);
-    if (status != MOE_OK)
-        return status;
+    moe_status status = read_device(args->index, &device, why);
     for (int tier = 0; args->tier && tier < tier_count; tier++) {
         if (strcmp(args->tier, port::tier_names[tier]) == 0)
             device.tiers &= (2u << tier) - 1;
     }
+    if (status == MOE_OK && port::checks_itself)
+        status = on_device(device, why, [&] { return check_device(&device, args->log, why); });
+    if (status != MOE_OK)
+        return status;
+    list_tiers(device, args->info);
     *opened = malloc(sizeof device);
     if (!*opened) {
         snprintf(why->text, sizeof why->text, MOE_PORT_NAME ": out of host memory");

@@ -16,6 +16,10 @@ moe_status reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc);
 /* Bit t is set if tier t has a kernel that the device can run. */
 unsigned tiers_of(const Device &device);
 
+/* Fails if the device's warps are not what the kernels expect, and takes away any matrix tier that
+ * disagrees with the portable one. */
+moe_status check_device(Device *device, bool log, moe_message *why);
+
 int64_t route_scratch(const moe_route_desc &desc);
 moe_status route(moe_launch *launch, const moe_route_desc &desc);
 moe_status route_grad(moe_launch *launch, const moe_route_desc &desc);

@@ -365,9 +365,10 @@ typedef struct moe_launch {
 
 typedef struct moe_open_args {
     int32_t index;
-    int32_t log;          /* MOE_LOG is set: the driver may print to stderr */
-    const char *tier;     /* one of the device's tiers: use it and those after it */
-    void *native_context; /* see moe_device_options */
+    int32_t log;           /* MOE_LOG is set: the driver may print to stderr */
+    const char *tier;      /* one of the device's tiers: use it and those after it */
+    void *native_context;  /* see moe_device_options */
+    moe_device_info *info; /* as described; a driver that gives up a tier takes it out of `tiers` */
 } moe_open_args;
 
 enum { MOE_DRIVER_ADDRESSES = 1 /* memory handles are addresses in one space, not opaque */ };

@@ -1,0 +1,244 @@
+/* What a port that has not been run on its hardware proves when a device is opened: that its warps
+ * are as wide as it was compiled for, that routing and the plan come out right, and that each
+ * matrix kernel gives what the portable one does. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "backends/gpu/gemm_table.h"
+#include "backends/gpu/slots.h"
+#include "backends/gpu/warp.h"
+
+namespace moe
+{
+namespace
+{
+
+constexpr int probe_threads = 128;
+constexpr int tokens = 16, experts = 256, top_k = 8, slots = tokens * top_k;
+constexpr int rows = 32, width = 128;
+
+/* Everything that the checks read and write. There is one on the host and one on the device. */
+struct Arena {
+    uint16_t in[rows * width], weight[width * width];
+    float out[width * width], expected[width * width];
+    float logits[tokens * experts], weights[slots];
+    int32_t ids[slots], row_to_slot[slots], slot_to_row[slots], offsets[experts + 1];
+    int32_t compiled_warp, voters[probe_threads], last_lane[probe_threads];
+};
+
+__global__ void __launch_bounds__(probe_threads) probe_kernel(Arena *arena)
+{
+    port::enter_kernel();
+    arena->voters[threadIdx.x] = count_lanes(port::ballot(true));
+    arena->last_lane[threadIdx.x] = port::shuffle(int(threadIdx.x), warp - 1);
+    if (threadIdx.x == 0)
+        arena->compiled_warp = warp;
+}
+
+/* A token's j-th best expert. The odd step visits every expert, and scatters the best over lanes.
+ */
+int ranked_expert(int token, int j)
+{
+    return (11 * token + 37 * j) % experts;
+}
+
+void fill_inputs(Arena *arena)
+{
+    /* Small whole numbers in fp16 and in bf16 alike, so that every sum is exact in any order. */
+    constexpr uint16_t values[] = {0, 0x4000, 0xc000, 0x4200, 0xc200};
+    uint32_t state = 1;
+    const auto draw = [&] { return values[((state = state * 69069 + 1) >> 16) % 5]; };
+    for (uint16_t &value : arena->in)
+        value = draw();
+    for (uint16_t &value : arena->weight)
+        value = draw();
+    for (int i = 0; i < tokens * experts; i++)
+        arena->logits[i / experts * experts + ranked_expert(i / experts, i % experts)] =
+            float(-(i % experts));
+}
+
+bool routing_is_right(const Arena &arena)
+{
+    bool right = true;
+    int row = 0;
+    for (int expert = 0; expert < experts; expert++) {
+        right = right && arena.offsets[expert] == row;
+        for (int slot = 0; slot < slots; slot++) {
+            if (ranked_expert(slot / top_k, slot % top_k) != expert)
+                continue;
+            right = right && arena.ids[slot] == expert && arena.row_to_slot[row] == slot &&
+                    arena.slot_to_row[slot] == row;
+            row++;
+        }
+    }
+    return right && arena.offsets[experts] == slots;
+}
+
+/* After a failure, each further step does nothing. */
+struct Trial {
+    Device *device;
+    moe_launch launch;
+    Arena *host;
+    void *memory;
+    moe_status status;
+
+    moe_tensor view(const void *member, moe_dtype dtype, int64_t height, int64_t length) const
+    {
+        moe_tensor tensor = moe_tensor_2d(memory, dtype, height, length);
+        tensor.offset = static_cast<const char *>(member) - reinterpret_cast<const char *>(host);
+        return tensor;
+    }
+
+    /* The same as one expert's matrix. */
+    moe_tensor stack(const void *member, moe_dtype dtype) const
+    {
+        moe_tensor tensor = moe_tensor_3d(memory, dtype, 1, width, width);
+        tensor.offset = view(member, dtype, width, width).offset;
+        return tensor;
+    }
+
+    void call(port::Error error)
+    {
+        if (status == MOE_OK)
+            status = check(error, "checking the device", launch.why);
+    }
+
+    template <typename Desc>
+    void run(moe_status (*slot)(moe_launch *, const Desc &), const Desc &desc)
+    {
+        if (status == MOE_OK)
+            status = slot(&launch, desc);
+    }
+
+    void download()
+    {
+        call(port::download(host, port::address(memory), sizeof *host, nullptr));
+        call(port::synchronize(nullptr));
+    }
+
+    void check_warps()
+    {
+        if (status == MOE_OK)
+            status = enqueue(&launch, probe_kernel, {1, probe_threads},
+                             reinterpret_cast<Arena *>(port::address(memory)));
+        download();
+        const int stated = device->warp;
+        for (int i = 0; status == MOE_OK && i < probe_threads; i++) {
+            if (host->compiled_warp == stated && host->voters[i] == stated &&
+                host->last_lane[i] == (i | (stated - 1)))
+                continue;
+            snprintf(launch.why->text, sizeof launch.why->text,
+                     MOE_PORT_NAME
+                     ": the device reports warps of %d and the kernels were built for "
+                     "%d; in thread %d a ballot counted %d lanes, and the warp's last "
+                     "thread was %d",
+                     stated, host->compiled_warp, i, host->voters[i], host->last_lane[i]);
+            status = MOE_ERROR_UNAVAILABLE;
+        }
+    }
+
+    void check_routing()
+    {
+        moe_route_desc routing = {};
+        routing.groups = routing.keep_groups = 1;
+        routing.scale = 1;
+        routing.logits = view(host->logits, MOE_F32, tokens, experts);
+        routing.ids = view(host->ids, MOE_I32, tokens, top_k);
+        routing.weights = view(host->weights, MOE_F32, tokens, top_k);
+        run(route, routing);
+        moe_plan_desc sort = {};
+        sort.experts = experts;
+        sort.ids = routing.ids;
+        sort.offsets = view(host->offsets, MOE_I32, experts + 1, 1);
+        sort.row_to_slot = view(host->row_to_slot, MOE_I32, slots, 1);
+        sort.slot_to_row = view(host->slot_to_row, MOE_I32, slots, 1);
+        run(plan, sort);
+        download();
+        if (status != MOE_OK || routing_is_right(*host))
+            return;
+        snprintf(launch.why->text, sizeof launch.why->text,
+                 MOE_PORT_NAME ": routing to %d of %d experts, or its plan, came out wrong", top_k,
+                 experts);
+        status = MOE_ERROR_UNAVAILABLE;
+    }
+
+    /* `desc` writes host->out's place on the device. */
+    template <typename Desc>
+    void check_kernels(const GemmKernel<Desc> *const *table, const GemmKernel<Desc> *portable,
+                       const Desc &desc, bool log)
+    {
+        const size_t bytes = desc.out.shape[0] * desc.out.stride[0] * sizeof(float);
+        Desc reference = desc;
+        reference.out.offset = offsetof(Arena, expected);
+        if (device->tiers != 1u << tier_portable)
+            run(portable->launch, reference);
+        for (; *table && status == MOE_OK; table++) {
+            const GemmKernel<Desc> &kernel = **table;
+            int64_t scratch = 0;
+            if (!(device->tiers >> kernel.tier & 1) || !kernel.accepts(*device, desc, &scratch))
+                continue;
+            memset(host->out, 0xff, bytes);
+            call(port::upload(data_of(desc.out), host->out, int64_t(bytes), nullptr));
+            run(kernel.launch, desc);
+            download();
+            bool same = true;
+            for (size_t i = 0; i < bytes / sizeof(float); i++)
+                same = same && host->out[i] == host->expected[i];
+            if (same || status != MOE_OK)
+                continue;
+            device->tiers &= ~(1u << kernel.tier);
+            if (log)
+                fprintf(stderr,
+                        "moe: " MOE_PORT_NAME ": %s differs from %s, so its tier is not used\n",
+                        kernel.name, portable->name);
+        }
+    }
+
+    void check_tiers(moe_dtype dtype, bool log)
+    {
+        moe_row_gemm_desc product = {};
+        product.map.rows = rows;
+        product.map.experts = product.map.top_k = 1;
+        product.in = view(host->in, dtype, rows, width);
+        product.weight = stack(host->weight, dtype);
+        product.out = view(host->out, MOE_F32, rows, width);
+        check_kernels(port_row_gemms(), portable_row_gemm(), product, log);
+        product.weight = moe_tensor_transpose(product.weight);
+        check_kernels(port_row_gemms(), portable_row_gemm(), product, log);
+
+        moe_reduce_gemm_desc reduction = {};
+        reduction.map = product.map;
+        reduction.left = product.in;
+        reduction.right = view(host->weight, dtype, rows, width);
+        reduction.out = stack(host->out, MOE_F32);
+        check_kernels(port_reduce_gemms(), portable_reduce_gemm(), reduction, log);
+    }
+};
+
+} // namespace
+
+moe_status check_device(Device *device, bool log, moe_message *why)
+{
+    Trial trial = {device, {}, static_cast<Arena *>(calloc(1, sizeof(Arena))), nullptr, MOE_OK};
+    trial.launch.device = device;
+    trial.launch.why = why;
+    trial.launch.kernel = "checking the device";
+    if (!trial.host) {
+        snprintf(why->text, sizeof why->text, MOE_PORT_NAME ": out of host memory");
+        return MOE_ERROR_MEMORY;
+    }
+    trial.call(port::allocate(&trial.memory, sizeof(Arena)));
+    if (trial.status == MOE_OK) {
+        fill_inputs(trial.host);
+        trial.call(port::upload(port::address(trial.memory), trial.host, sizeof(Arena), nullptr));
+        trial.check_warps();
+        trial.check_routing();
+        trial.check_tiers(MOE_F16, log);
+        trial.check_tiers(MOE_BF16, log);
+        trial.call(port::release(trial.memory));
+    }
+    free(trial.host);
+    return trial.status;
+}
+
+} // namespace moe
