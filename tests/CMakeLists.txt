@@ -7,6 +7,7 @@ file(GENERATE OUTPUT devices.cmake INPUT ${CMAKE_CURRENT_BINARY_DIR}/devices.cma
 set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY_DIR}/devices.cmake)
 
 add_subdirectory(core)
+add_subdirectory(emulator)
 
 # The figures are those of the same layer in PyTorch, in fp64.
 add_executable(layer_example ${PROJECT_SOURCE_DIR}/docs/examples/layer.c)

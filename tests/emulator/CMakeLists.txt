@@ -11,12 +11,16 @@ find_package(Threads REQUIRED)
 include(${PROJECT_SOURCE_DIR}/backends/gpu/sources.cmake)
 set_source_files_properties(${MOE_GPU_SOURCES} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -xc++)
 
-function(moe_add_emulator name warp shared_kib f64)
+function(moe_add_emulator name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "F64;MATRIX" "WARP;SHARED_KIB" "")
   moe_add_driver(${name} ${MOE_GPU_SOURCES} fibre.cpp machine.cpp tables.cpp)
+  # Away from the library, where it would be found as a backend.
+  set_target_properties(moe_${name} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   target_include_directories(moe_${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
   target_compile_definitions(moe_${name} PRIVATE
     MOE_PORT_NAME="${name}" MOE_PORT_DRIVER=moe_driver_${name}_v1
-    MOE_EMULATOR_WARP=${warp} MOE_EMULATOR_SHARED_KIB=${shared_kib} MOE_EMULATOR_F64=${f64})
+    MOE_EMULATOR_WARP=${arg_WARP} MOE_EMULATOR_SHARED_KIB=${arg_SHARED_KIB}
+    MOE_EMULATOR_F64=$<BOOL:${arg_F64}> MOE_EMULATOR_MATRIX=$<BOOL:${arg_MATRIX}>)
   # Kernels read one type's memory as another's. A misaligned access traps, as it does on a GPU.
   target_compile_options(moe_${name} PRIVATE
     -O2 -fno-exceptions -fno-rtti -fno-strict-aliasing -Wno-unknown-pragmas
@@ -24,5 +28,40 @@ function(moe_add_emulator name warp shared_kib f64)
   target_link_libraries(moe_${name} PRIVATE Threads::Threads)
 endfunction()
 
-moe_add_emulator(emu32 32 99 true)
-moe_add_emulator(emu64 64 64 true)
+moe_add_emulator(emu32 WARP 32 SHARED_KIB 99 F64 MATRIX)
+moe_add_emulator(emu64 WARP 64 SHARED_KIB 64 F64 MATRIX)
+moe_add_emulator(emucorex WARP 64 SHARED_KIB 48)
+
+# Every tier takes the small cases, and the products that span several tiles.
+set(tiled gemm/tiles/bf16 gemm/tiles-slots/fp16 gemm/tiles-fp32-grads/bf16 gemm/long-dense/bf16
+  experts/tiles-gpt-oss/bf16 experts/tiles-two-tensors/fp16 experts/tiles-two-transposed/bf16
+  experts/tiles-invariant/bf16 gemm/decode experts/decode-1/ experts/decode-3 experts/decode-128/bf16)
+list(JOIN tiled , tiled)
+foreach(pair emu32:sm80 emu32:wmma emu32:portable emu64:mfma emucorex:portable)
+  string(REPLACE : ";" pair ${pair})
+  list(POP_FRONT pair name tier)
+  set(device BACKEND ${name} DRIVER moe_${name} TIER ${tier})
+  moe_add_conformance(${name}.${tier} ${device} SIZE small)
+  moe_add_conformance(${name}.${tier}.tiles ${device} FILTER ${tiled})
+endforeach()
+
+foreach(name emu32 emu64)
+  set(device BACKEND ${name} DRIVER moe_${name})
+  moe_add_conformance(${name}.fuse-no-epilogue ${device} SIZE small FUSION no-epilogue)
+  moe_add_conformance(${name}.fuse-nothing ${device} SIZE small FUSION nothing)
+  moe_add_conformance(${name}.routing ${device} FILTER route/,plan/,tiles/4,blocks/,combine/)
+endforeach()
+
+# The checks made on opening a device must find each defect that the emulator can put on.
+function(add_fault_test name fault expected)
+  add_test(NAME ${name}.finds-${fault}
+    COMMAND moe_program check --backend ${name} --size small --filter experts/swiglu)
+  set_tests_properties(${name}.finds-${fault} PROPERTIES
+    PASS_REGULAR_EXPRESSION "${expected}" FAIL_REGULAR_EXPRESSION FAIL
+    ENVIRONMENT "MOE_LOG=1;MOE_EMULATOR_FAULT=${fault};MOE_DRIVER_PATH=$<TARGET_FILE_DIR:moe_${name}>")
+endfunction()
+
+add_fault_test(emucorex warp-width "reports warps of 32 and the kernels were built for 64")
+add_fault_test(emucorex shuffle "routing to 8 of 256 experts, or its plan, came out wrong")
+add_fault_test(emu64 matrix "mfma/[a-z_]* differs.*tiers portable,.* 0 failed")
+add_fault_test(emu32 matrix "sm80/[a-z_]* differs.*wmma/[a-z_]* differs.*tiers portable,.* 0 failed")

@@ -5,6 +5,7 @@
 
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "tests/emulator/fibre.h"
@@ -18,7 +19,6 @@ alignas(16) char dynamic_shared[shared_limit];
 namespace
 {
 
-constexpr int max_threads = 1024;
 /* The odd lines keep the stacks' tops from falling into one set of the cache. */
 constexpr size_t stack_bytes = 64 * 1024 + 320;
 
@@ -104,6 +104,16 @@ void run_block()
     }
 }
 
+Fault read_fault() noexcept
+{
+    const char *name = getenv("MOE_EMULATOR_FAULT");
+    const auto is = [&](const char *known) { return name && strcmp(name, known) == 0; };
+    return is("warp-width") ? Fault::warp_width
+           : is("shuffle")  ? Fault::shuffle
+           : is("matrix")   ? Fault::matrix
+                            : Fault::none;
+}
+
 bool is_launchable(const Grid &grid)
 {
     return grid.blocks > 0 && grid.blocks <= INT32_MAX && grid.blocks_y > 0 &&
@@ -112,6 +122,8 @@ bool is_launchable(const Grid &grid)
 }
 
 } // namespace
+
+const Fault fault = read_fault();
 
 const char *run_grid(const Grid &grid, void (*thread)(const void *), const void *argument)
 {

@@ -9,7 +9,12 @@ namespace moe::emulator
 {
 
 constexpr int warp = MOE_EMULATOR_WARP;
+constexpr int max_threads = 1024;
 constexpr int shared_limit = MOE_EMULATOR_SHARED_KIB * 1024;
+
+/* A defect for the driver's self-checks to find, named by the variable MOE_EMULATOR_FAULT. */
+enum class Fault { none, warp_width, shuffle, matrix };
+extern const Fault fault;
 
 struct Index {
     unsigned x, y;

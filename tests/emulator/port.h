@@ -48,10 +48,10 @@ namespace moe::port
 
 constexpr bool has_f64 = MOE_EMULATOR_F64;
 constexpr bool checks_itself = true;
-constexpr bool is_gpu = true;
 constexpr uint64_t driver_flags = 0;
 
-constexpr const char *tier_names[] = {"portable"};
+enum { tier_wmma = 1, tier_mfma = 2, tier_sm80 = 3 };
+constexpr const char *tier_names[] = {"portable", "wmma", "mfma", "sm80"};
 
 inline bool runs_tier(const Device &, int)
 {
@@ -87,7 +87,7 @@ inline Error set_device(int index)
 inline Error read_properties(Device *device)
 {
     device->multiprocessors = 4;
-    device->warp = emulator::warp;
+    device->warp = emulator::warp / (emulator::fault == emulator::Fault::warp_width ? 2 : 1);
     device->shared_limit = emulator::shared_limit;
     device->memory_bytes = int64_t(1) << 30;
     snprintf(device->name, sizeof device->name, "Emulated GPU, warps of %d", emulator::warp);
@@ -177,6 +177,8 @@ T shuffle(T value, int lane, int line = __builtin_LINE())
 template <typename T>
 T shuffle_xor(T value, int mask, int line = __builtin_LINE())
 {
+    if (emulator::fault == emulator::Fault::shuffle)
+        mask %= warp / 2; /* as if the warp were two of half the width */
     return shuffle(value, emulator::lane() ^ mask, line);
 }
 

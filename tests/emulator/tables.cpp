@@ -1,23 +1,43 @@
-/* The matrix tiers that the emulator runs, best first. */
-#include "backends/gpu/gemm_table.h"
+/* The matrix tiers that the emulator runs, best first: NVIDIA's and RDNA's with warps of 32, and
+ * CDNA's with warps of 64. */
+#include "backends/cuda/sm80/matrix.h"
+#include "backends/gpu/matrix_tier.h"
+#include "backends/hip/matrix.h"
+#include "tests/emulator/isa.h"
 
 namespace moe
 {
+namespace
+{
+
+#if !MOE_EMULATOR_MATRIX
+const RowGemmKernel *const row_gemms[] = {nullptr};
+const ReduceGemmKernel *const reduce_gemms[] = {nullptr};
+#elif MOE_EMULATOR_WARP == 32
+constexpr MatrixTier<sm80::Matrix<emulator::Sm80Isa>, sm80::Large, sm80::Decoding>
+    mma(port::tier_sm80, "sm80/decode", "sm80/row_gemm", "sm80/reduce_gemm");
+constexpr MatrixTier<amd::Wmma<emulator::WmmaIsa>, amd::Large<4>, amd::Decoding>
+    wmma(port::tier_wmma, "wmma/decode", "wmma/row_gemm", "wmma/reduce_gemm");
+const RowGemmKernel *const row_gemms[] = {&mma.decode, &mma.row_gemm, &wmma.decode, &wmma.row_gemm,
+                                          nullptr};
+const ReduceGemmKernel *const reduce_gemms[] = {&mma.reduce_gemm, &wmma.reduce_gemm, nullptr};
+#else
+constexpr MatrixTier<amd::Mfma<emulator::MfmaIsa>, amd::Large<2>, amd::Decoding>
+    mfma(port::tier_mfma, "mfma/decode", "mfma/row_gemm", "mfma/reduce_gemm");
+const RowGemmKernel *const row_gemms[] = {&mfma.decode, &mfma.row_gemm, nullptr};
+const ReduceGemmKernel *const reduce_gemms[] = {&mfma.reduce_gemm, nullptr};
+#endif
+
+} // namespace
 
 const RowGemmKernel *const *port_row_gemms()
 {
-    static const RowGemmKernel *const table[] = {
-        nullptr,
-    };
-    return table;
+    return row_gemms;
 }
 
 const ReduceGemmKernel *const *port_reduce_gemms()
 {
-    static const ReduceGemmKernel *const table[] = {
-        nullptr,
-    };
-    return table;
+    return reduce_gemms;
 }
 
 } // namespace moe

@@ -1,0 +1,86 @@
+/* The Matrices and Shapes of backends/gpu/matrix_tile.h for AMD's matrix cores. `Isa` is the
+ * instruction itself, so that the emulator can stand in for it. Both kinds multiply 16 by 16 by 16,
+ * and in both a lane holds a run along the depth of line lane % 16. */
+#ifndef MOE_HIP_MATRIX_H
+#define MOE_HIP_MATRIX_H
+
+#include "backends/gpu/types.h"
+
+namespace moe::amd
+{
+
+template <typename Isa, int Lanes, int Run>
+struct RunMatrix {
+    static constexpr int lanes = Lanes;
+    static constexpr bool in_this_pass = Isa::in_this_pass;
+    static constexpr bool copies_async = false;
+
+    struct Fragment {
+        uint16_t bits[Run];
+    };
+
+    __device__ static int lane()
+    {
+        return int(threadIdx.x % Lanes);
+    }
+
+    template <typename Panel, bool, typename T>
+    __device__ static Fragment load(const T *panel, int line_corner, int depth_corner)
+    {
+        /* As many elements at a time as are neighbours in the panel. */
+        constexpr int together = Panel::along_depth ? lesser(Run, 8) : 1;
+        Fragment fragment;
+#pragma unroll
+        for (int i = 0; i < Run; i += together) {
+            const T *from = panel + Panel::at(line_corner, depth_corner, lane() % 16,
+                                              lane() / 16 * Run % 16 + i);
+            __builtin_memcpy(fragment.bits + i, __builtin_assume_aligned(from, 2 * together),
+                             2 * together);
+        }
+        return fragment;
+    }
+
+    template <typename T>
+    __device__ static void multiply(float *sums, const Fragment &left, const Fragment &right)
+    {
+        Isa::template multiply<T>(sums, left, right);
+    }
+
+    __device__ static int column(int)
+    {
+        return lane() % 16;
+    }
+};
+
+/* CDNA: each 16 lanes hold a quarter of the depth, and four neighbouring rows of sums. */
+template <typename Isa>
+struct Mfma : RunMatrix<Isa, 64, 4> {
+    __device__ static int row(int i)
+    {
+        return Mfma::lane() / 16 * 4 + i;
+    }
+};
+
+/* RDNA 3: both halves of the wave hold all of the depth, and they take alternate rows of sums. */
+template <typename Isa>
+struct Wmma : RunMatrix<Isa, 32, 16> {
+    __device__ static int row(int i)
+    {
+        return 2 * i + Wmma::lane() / 16;
+    }
+};
+
+/* A WMMA fragment is four times an MFMA one, so there a wave takes a smaller part of the tile. */
+template <int WarpsAcross>
+struct Large {
+    static constexpr int rows = 128, columns = 128, depth = 32, stages = 2;
+    static constexpr int warps_down = 2, warps_across = WarpsAcross, staged_rows = 64;
+};
+
+struct Decoding {
+    static constexpr int rows = 32, columns = 64, depth = 128, stages = 2;
+    static constexpr int warps_down = 1, warps_across = 4, staged_rows = 32;
+};
+
+} // namespace moe::amd
+#endif

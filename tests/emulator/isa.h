@@ -1,0 +1,186 @@
+/* The vendors' matrix instructions, written out from their documented register layouts. */
+#ifndef MOE_EMULATOR_ISA_H
+#define MOE_EMULATOR_ISA_H
+
+#include "backends/gpu/types.h"
+
+namespace moe::emulator
+{
+
+/* The first lane resumes first after an exchange. It calls `gather` to fill in both operands, and
+ * makes the product for all. */
+struct Square {
+    float at[16][16];
+};
+
+template <typename Gather>
+const Square &product_of(int columns, Gather gather)
+{
+    static Square product;
+    if (lane() != 0)
+        return product;
+    Square left, right; /* [row][depth] and [depth][column] */
+    gather(&left, &right);
+    product = {};
+    for (int row = 0; row < 16; row++) {
+        for (int depth = 0; depth < 16; depth++) {
+            for (int column = 0; column < columns; column++)
+                product.at[row][column] += left.at[row][depth] * right.at[depth][column];
+        }
+    }
+    if (fault == Fault::matrix)
+        product.at[9][5] = product.at[9][4];
+    return product;
+}
+
+template <int LeftCount, int RightCount>
+struct Operands {
+    uint16_t left[LeftCount], right[RightCount];
+
+    static Operands of(const void *left_bits, const void *right_bits)
+    {
+        Operands operands;
+        memcpy(operands.left, left_bits, sizeof operands.left);
+        memcpy(operands.right, right_bits, sizeof operands.right);
+        return operands;
+    }
+};
+
+/* NVIDIA's, from the PTX manual. */
+struct Sm80Isa {
+    /* A copy spoils its target at once and lands only when it is waited for, so that a stage which
+     * is refilled too early, or read too early, shows. */
+    static void copy(void *to, const void *from, bool exists)
+    {
+        Queue &queue = own_queue();
+        if (queue.issued - queue.landed == Queue::size)
+            fail("too many asynchronous copies are under way");
+        if ((uintptr_t(to) | (exists ? uintptr_t(from) : 0)) % 16 != 0)
+            fail("an asynchronous copy is misaligned");
+        memset(to, 0xff, 16);
+        queue.copies[queue.issued++ % Queue::size] = {to, exists ? from : nullptr, queue.groups};
+    }
+
+    static void commit()
+    {
+        own_queue().groups++;
+    }
+
+    template <int Pending>
+    static void wait()
+    {
+        Queue &queue = own_queue();
+        for (; queue.landed != queue.issued; queue.landed++) {
+            const Copy &next = queue.copies[queue.landed % Queue::size];
+            if (queue.groups - next.group <= Pending)
+                break;
+            if (next.from)
+                memcpy(next.to, next.from, 16);
+            else
+                memset(next.to, 0, 16);
+        }
+    }
+
+    /* Lanes 8m to 8m+7 give the rows of matrix m. Lane l gets two neighbours from its row l/4, or
+     * from its column l/4 if it is transposed. */
+    template <bool Transposed>
+    static void ldmatrix(uint32_t *words, const void *row)
+    {
+        const Exchange<const uint16_t *> rows(static_cast<const uint16_t *>(row));
+        const int group = lane() / 4, pair = lane() % 4 * 2;
+        for (int m = 0; m < 4; m++) {
+            const auto element = [&](int i) {
+                return Transposed ? rows[8 * m + pair + i][group] : rows[8 * m + group][pair + i];
+            };
+            words[m] = element(0) | uint32_t(element(1)) << 16;
+        }
+    }
+
+    /* m16n8k16. */
+    template <typename T>
+    static void mma(float *d, const uint32_t *a, const uint32_t *b)
+    {
+        const Exchange<Operands<8, 4>> lanes(Operands<8, 4>::of(a, b));
+        const Square &product = product_of(8, [&](Square *left, Square *right) {
+            for (int l = 0; l < 32; l++) {
+                const Operands<8, 4> held = lanes[l];
+                for (int i = 0; i < 8; i++)
+                    left->at[l / 4 + (i & 2 ? 8 : 0)][l % 4 * 2 + (i & 1) + (i & 4 ? 8 : 0)] =
+                        widen(T{held.left[i]});
+                for (int i = 0; i < 4; i++)
+                    right->at[l % 4 * 2 + (i & 1) + (i & 2 ? 8 : 0)][l / 4] =
+                        widen(T{held.right[i]});
+            }
+        });
+        for (int i = 0; i < 4; i++)
+            d[i] += product.at[lane() / 4 + (i & 2 ? 8 : 0)][lane() % 4 * 2 + (i & 1)];
+    }
+
+  private:
+    struct Copy {
+        void *to;
+        const void *from;
+        unsigned group;
+    };
+
+    struct Queue {
+        static constexpr unsigned size = 64;
+        Copy copies[size];
+        unsigned issued, landed, groups;
+    };
+
+    static Queue &own_queue()
+    {
+        static Queue queues[max_threads];
+        return queues[thread_index.x];
+    }
+};
+
+/* AMD's V_MFMA_F32_16X16X16, from the CDNA 2 and 3 instruction set manuals. */
+struct MfmaIsa {
+    static constexpr bool in_this_pass = true;
+
+    template <typename T, typename Fragment>
+    static void multiply(float *d, const Fragment &a, const Fragment &b)
+    {
+        const Exchange<Operands<4, 4>> lanes(Operands<4, 4>::of(&a, &b));
+        const Square &product = product_of(16, [&](Square *left, Square *right) {
+            for (int i = 0; i < 16; i++) {
+                for (int k = 0; k < 16; k++) {
+                    const Operands<4, 4> held = lanes[i + 16 * (k / 4)];
+                    left->at[i][k] = widen(T{held.left[k % 4]});
+                    right->at[k][i] = widen(T{held.right[k % 4]});
+                }
+            }
+        });
+        for (int i = 0; i < 4; i++)
+            d[i] += product.at[4 * (lane() / 16) + i][lane() % 16];
+    }
+};
+
+/* AMD's V_WMMA_F32_16X16X16 for waves of 32, from the RDNA 3 instruction set manual. */
+struct WmmaIsa {
+    static constexpr bool in_this_pass = true;
+
+    template <typename T, typename Fragment>
+    static void multiply(float *d, const Fragment &a, const Fragment &b)
+    {
+        const Exchange<Operands<16, 16>> lanes(Operands<16, 16>::of(&a, &b));
+        const Square &product = product_of(16, [&](Square *left, Square *right) {
+            for (int i = 0; i < 16; i++) {
+                const Operands<16, 16> held = lanes[i], twin = lanes[i + 16];
+                if (memcmp(&held, &twin, sizeof held) != 0)
+                    fail("the halves of a wave gave WMMA different operands");
+                for (int k = 0; k < 16; k++) {
+                    left->at[i][k] = widen(T{held.left[k]});
+                    right->at[k][i] = widen(T{held.right[k]});
+                }
+            }
+        });
+        for (int i = 0; i < 8; i++)
+            d[i] += product.at[2 * i + lane() / 16][lane() % 16];
+    }
+};
+
+} // namespace moe::emulator
+#endif
