@@ -28,8 +28,11 @@ typedef struct cpu_device {
     cpu_buffers buffers;
 } cpu_device;
 
+extern const cpu_kernels moe_cpu_amx;
+extern const cpu_kernels moe_cpu_avx512_bf16;
 extern const cpu_kernels moe_cpu_avx512;
 extern const cpu_kernels moe_cpu_avx2;
+extern const cpu_kernels moe_cpu_neon;
 extern const cpu_kernels moe_cpu_portable;
 extern const cpu_kernels moe_cpu_portable_f64;
 extern const cpu_kernels moe_cpu_bookkeeping;

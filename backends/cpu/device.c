@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#ifdef __x86_64__
+#ifdef MOE_CPU_AVX2
 #include <cpuid.h>
 
 static int has_avx2(void)
@@ -15,11 +15,33 @@ static int has_avx2(void)
     return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
            __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_F16C;
 }
+#endif
 
+#ifdef MOE_CPU_AVX512
 static int has_avx512(void)
 {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+}
+#endif
+
+#ifdef MOE_CPU_AVX512_BF16
+static int has_avx512_bf16(void)
+{
+    return has_avx512() && __builtin_cpu_supports("avx512bf16");
+}
+#endif
+
+#ifdef MOE_CPU_AMX
+#include <sys/syscall.h>
+
+/* Linux saves the tile registers only for a process that has asked it to. */
+static int has_amx(void)
+{
+    enum { AMX_BF16 = 1 << 22, AMX_TILE = 1 << 24, REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return has_avx512_bf16() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) && edx & AMX_BF16 &&
+           edx & AMX_TILE && syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 }
 #endif
 
@@ -33,9 +55,20 @@ static const struct tier {
     int (*usable)(void);
     const cpu_kernels *kernels;
 } tiers[] = {
-#ifdef __x86_64__
+#ifdef MOE_CPU_AMX
+    {"amx", has_amx, &moe_cpu_amx},
+#endif
+#ifdef MOE_CPU_AVX512_BF16
+    {"avx512_bf16", has_avx512_bf16, &moe_cpu_avx512_bf16},
+#endif
+#ifdef MOE_CPU_AVX512
     {"avx512", has_avx512, &moe_cpu_avx512},
+#endif
+#ifdef MOE_CPU_AVX2
     {"avx2", has_avx2, &moe_cpu_avx2},
+#endif
+#ifdef MOE_CPU_NEON
+    {"neon", always, &moe_cpu_neon},
 #endif
     {"portable", always, &moe_cpu_portable},
 };

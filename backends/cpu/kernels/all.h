@@ -6,7 +6,9 @@
  *   real_fma, vec_fma        a * b + c, rounded alike
  *   vec_load_bf16 and _f16, vec_store_bf16 and _f16, vec_transpose
  *   TIER, TIER_KERNELS       its name, and the name of the table to define */
-#include "backends/cpu/kernels/multiply_real.h"
+#include "backends/cpu/kernels/pack_real.h"
+
+#include "backends/cpu/kernels/multiply_vectors.h"
 
 #include "backends/cpu/kernels/combine.h"
 #include "backends/cpu/kernels/losses.h"

@@ -1,10 +1,10 @@
 /* The blocks that both GEMMs work in: sums [rows,columns] += left [rows,depth] * right
- * [depth,columns]. A tier packs them and multiplies the packed copies, by defining:
+ * [depth,columns]. Both operands are first copied into elements of type `packed`, each holding
+ * PACKED_DEPTH steps of depth. The left block is row-major; the right is panels of [depth,2
+ * vectors].
  *
- *   packed, PACK_LINES      the packed element, and how many lines it packs together
- *   LEFT_SIZE, RIGHT_SIZE   the elements in a packed block of each operand
- *   PANEL_COLUMNS           the columns that it multiplies at a time
- *   pack_left, pack_right, multiply_panel, multiply_begin and multiply_end */
+ * A tier includes one pack_*.h, which defines those two names, pack_left and pack_right; then one
+ * multiply_*.h, for multiply_panel, multiply_begin and multiply_end. */
 #ifndef MOE_CPU_KERNELS_BLOCK_H
 #define MOE_CPU_KERNELS_BLOCK_H
 
@@ -13,11 +13,23 @@
 enum {
     BLOCK_ROWS = 288,
     BLOCK_COLUMNS = 256,
-    BLOCK_DEPTH = 256,
-    MAX_LINES = BLOCK_ROWS,
-    /* Padded, so that rows do not share the cache's sets. */
+    BLOCK_PACKS = 256, /* the depth, in packed elements */
+    BLOCK_DEPTH = BLOCK_PACKS * PACKED_DEPTH,
+    MAX_LINES = BLOCK_ROWS > BLOCK_DEPTH ? BLOCK_ROWS : BLOCK_DEPTH,
+    PACK_LINES = LANES * PACKED_DEPTH, /* what one call of a packer takes */
+    PANEL_COLUMNS = 2 * LANES,
+    /* Strides are padded, so that rows do not share the cache's sets. */
+    PANEL_SIZE = BLOCK_PACKS * PANEL_COLUMNS + CACHE_LINE / sizeof(packed),
+    RIGHT_SIZE = BLOCK_COLUMNS / PANEL_COLUMNS * PANEL_SIZE,
+    LEFT_STRIDE = BLOCK_PACKS + CACHE_LINE / sizeof(packed),
+    LEFT_SIZE = BLOCK_ROWS * LEFT_STRIDE,
     SUMS_STRIDE = BLOCK_COLUMNS + CACHE_LINE / sizeof(moe_real)
 };
+
+INLINE packed *packed_column(packed *block, uint64_t column)
+{
+    return block + column / PANEL_COLUMNS * PANEL_SIZE + column % PANEL_COLUMNS;
+}
 
 /* Where an operand's block lies: `lines` runs of `length` elements. A gather is a choice of lines.
  */

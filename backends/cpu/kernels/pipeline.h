@@ -97,7 +97,7 @@ static void multiply_stage(pipeline *state, stage *now, stage *next)
         if (next)
             queue = queue_share(state->queue, &next->step, panel, panels);
         multiply_panel(state->sums, now->left, now->right, panel * PANEL_COLUMNS, current->rows,
-                       current->depth, current->index > 0, &queue);
+                       host_divide_up(current->depth, PACKED_DEPTH), current->index > 0, &queue);
         if (next)
             pack_share(next, panel, panels);
     }

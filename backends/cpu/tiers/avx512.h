@@ -32,6 +32,9 @@ static inline vec vec_load_f16(const uint16_t *from)
 
 static inline void vec_store_bf16(uint16_t *to, vec value)
 {
+#ifdef __AVX512BF16__
+    _mm256_storeu_si256((void *)to, (__m256i)_mm512_cvtneps_pbh(value));
+#else
     const __m512i bits = _mm512_castps_si512(value);
     const __m512i odd = _mm512_and_si512(_mm512_srli_epi32(bits, 16), _mm512_set1_epi32(1));
     const __m512i rounded =
@@ -39,6 +42,7 @@ static inline void vec_store_bf16(uint16_t *to, vec value)
     const __mmask16 is_nan = _mm512_cmp_ps_mask(value, value, _CMP_UNORD_Q);
     const __m512i result = _mm512_mask_or_epi32(rounded, is_nan, bits, _mm512_set1_epi32(0x400000));
     _mm256_storeu_si256((void *)to, _mm512_cvtepi32_epi16(_mm512_srli_epi32(result, 16)));
+#endif
 }
 
 static inline void vec_store_f16(uint16_t *to, vec value)

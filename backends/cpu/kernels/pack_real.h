@@ -1,21 +1,11 @@
-/* Packing and the micro-kernel for operands widened to moe_real. The left block is row-major. The
- * right block is panels of [depth,2 vectors]. A tile of TILE_ROWS rows by one panel stays in
- * registers, and each of its sums is one chain in depth order, whatever the tile's height. */
-#ifndef MOE_CPU_KERNELS_MULTIPLY_REAL_H
-#define MOE_CPU_KERNELS_MULTIPLY_REAL_H
-
-#include "backends/cpu/kernels/block.h"
+/* Packing for operands widened to moe_real. */
+#ifndef MOE_CPU_KERNELS_PACK_REAL_H
+#define MOE_CPU_KERNELS_PACK_REAL_H
 
 typedef moe_real packed;
+enum { PACKED_DEPTH = 1 };
 
-enum {
-    PACK_LINES = LANES,
-    PANEL_COLUMNS = 2 * LANES,
-    PANEL_SIZE = BLOCK_DEPTH * PANEL_COLUMNS + CACHE_LINE / sizeof(packed),
-    RIGHT_SIZE = BLOCK_COLUMNS / PANEL_COLUMNS * PANEL_SIZE,
-    LEFT_STRIDE = BLOCK_DEPTH + CACHE_LINE / sizeof(packed),
-    LEFT_SIZE = BLOCK_ROWS * LEFT_STRIDE
-};
+#include "backends/cpu/kernels/block.h"
 
 /* Elements `first` on of a line, with zeros past the block's edges. */
 static vec load_edge(const source *from, int64_t line, int64_t first)
@@ -66,7 +56,6 @@ static void pack_transposed(packed *to, int64_t stride, const source *from, int6
     }
 }
 
-/* The two packers take PACK_LINES lines, from `line` on. */
 static void pack_left(packed *to, const source *from, int64_t line)
 {
     if (!from->along_depth) {
@@ -75,11 +64,6 @@ static void pack_left(packed *to, const source *from, int64_t line)
     }
     for (int64_t i = line; i < host_min(line + PACK_LINES, from->lines); i++)
         widen(to + i * LEFT_STRIDE, from->line[i], from->dtype, from->stride, from->length);
-}
-
-INLINE packed *packed_column(packed *block, uint64_t column)
-{
-    return block + column / PANEL_COLUMNS * PANEL_SIZE + column % PANEL_COLUMNS;
 }
 
 static void pack_right(packed *block, const source *from, int64_t line)
@@ -105,70 +89,9 @@ static void pack_right(packed *block, const source *from, int64_t line)
     }
 }
 
-INLINE void multiply_step(int rows, vec tile[TILE_ROWS][2], const packed *left, const packed *right)
+INLINE vec multiply_add(const packed *left, vec right, vec sum)
 {
-    const vec low = vec_load(right);
-    const vec high = vec_load(right + LANES);
-    UNROLL
-    for (int64_t i = 0; i < rows; i++) {
-        const vec factor = vec_splat(left[i * LEFT_STRIDE]);
-        tile[i][0] = vec_fma(factor, low, tile[i][0]);
-        tile[i][1] = vec_fma(factor, high, tile[i][1]);
-    }
-}
-
-INLINE void multiply_tile(int rows, moe_real *sums, const packed *left, const packed *right,
-                          int64_t depth, int accumulate, prefetch_queue *queue)
-{
-    vec tile[TILE_ROWS][2];
-    UNROLL
-    for (int64_t i = 0; i < rows; i++) {
-        tile[i][0] = tile[i][1] = (vec){0};
-        __builtin_prefetch(sums + i * SUMS_STRIDE, 1);
-        __builtin_prefetch(sums + i * SUMS_STRIDE + LANES, 1);
-    }
-    prefetch_queue ahead = *queue;
-    int64_t k = 0;
-    for (; k + 2 <= depth; k += 2) {
-        prefetch_one(&ahead);
-        multiply_step(rows, tile, left + k, right + k * PANEL_COLUMNS);
-        multiply_step(rows, tile, left + k + 1, right + (k + 1) * PANEL_COLUMNS);
-    }
-    if (k < depth)
-        multiply_step(rows, tile, left + k, right + k * PANEL_COLUMNS);
-    *queue = ahead;
-    UNROLL
-    for (int64_t i = 0; i < rows; i++) {
-        moe_real *row = sums + i * SUMS_STRIDE;
-        vec_store(row, accumulate ? vec_load(row) + tile[i][0] : tile[i][0]);
-        vec_store(row + LANES, accumulate ? vec_load(row + LANES) + tile[i][1] : tile[i][1]);
-    }
-}
-
-/* One panel of the sums, from `column` on. The rows are shared evenly among its tiles. */
-static void multiply_panel(moe_real *sums, const packed *left, packed *right, int64_t column,
-                           int64_t rows, int64_t depth, int accumulate, prefetch_queue *queue)
-{
-    const packed *panel = packed_column(right, (uint64_t)column);
-    int64_t row = 0;
-    for (int tiles = (int)host_divide_up(rows, TILE_ROWS); tiles > 0; tiles--) {
-        const int height = (int)(rows - row) / tiles;
-        UNROLL
-        for (int fixed = 1; fixed <= TILE_ROWS;
-             fixed++) /* one copy of the kernel for each height */
-            if (fixed == height)
-                multiply_tile(fixed, sums + row * SUMS_STRIDE + column, left + row * LEFT_STRIDE,
-                              panel, depth, accumulate, queue);
-        row += height;
-    }
-}
-
-static void multiply_begin(void)
-{
-}
-
-static void multiply_end(void)
-{
+    return vec_fma(vec_splat(*left), right, sum);
 }
 
 #endif
