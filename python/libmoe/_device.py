@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from . import _C
+from ._pages import prefer_huge_pages
 
 _GPU_BACKENDS = ("cuda", "hip", "corex")
 _ALIGNMENT = _C.MOE_BUFFER_ALIGNMENT
@@ -58,6 +59,7 @@ class Device:
         if self.is_gpu:  # its blocks are aligned to 512 bytes
             return torch.empty(size, dtype=torch.uint8, device=self.device)
         padded = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=self.device)
+        prefer_huge_pages(padded)
         start = -padded.data_ptr() % _ALIGNMENT
         return padded.new_empty(0).set_(padded.untyped_storage()[start : start + size])
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from . import _C, _device
+from ._pages import prefer_huge_pages
 from ._schema import Schema
 
 Args = TypeVar("Args", bound=tuple[Any, ...])
@@ -146,6 +147,8 @@ class Operator(Generic[Args]):
     def forward(self, args: Args, save: bool) -> list[Tensor]:
         device = _device.find(args[0].device, self.schema.paths[0])
         outputs = self._allocate(args)
+        if not device.is_gpu:
+            prefer_huge_pages(*outputs.values())
         flags = device.gemm_flags(args[0].dtype) if self.casts else 0
         saved = device.run(self.entry, args, outputs, None, flags, save)
         return [*outputs.values()] if saved is None else [*outputs.values(), saved]
@@ -164,6 +167,8 @@ class Operator(Generic[Args]):
         if self.saves:
             outputs["saved"] = device.realign(outputs["saved"])
         grads = {self.gradient_names[i]: torch.empty_like(leaves[i]) for i in wanted}
+        if not device.is_gpu:
+            prefer_huge_pages(*grads.values())
         given = {
             f"d_{name}": grad.resolve_neg().contiguous()
             for name, grad in zip(self.results(args), d_outputs, strict=False)

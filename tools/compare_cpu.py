@@ -1,0 +1,203 @@
+#!/usr/bin/env python3
+"""Times libmoe on the CPU, in turns with transformers and with the processor's ceilings.
+
+Prints the tables of docs/performance-cpu.md, which gives the method.
+"""
+
+import argparse
+import ctypes
+import itertools
+import os
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from transformers import Qwen3MoeConfig
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+
+import libmoe
+
+HIDDEN, WIDTH = 2048, 768
+TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+PEERS = ("eager", "grouped_mm")
+
+
+def load_ceilings() -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = ["-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC"]
+        source, built = Path(__file__).with_suffix(".c"), f"{folder}/ceilings.so"
+        subprocess.run([os.environ.get("CC", "cc"), *flags, source, "-o", built], check=True)
+        library = ctypes.CDLL(built)
+    library.multiply_add.argtypes = [ctypes.c_int, ctypes.c_int64]
+    library.multiply_add.restype = ctypes.c_double
+    library.read_memory.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_int64]
+    return library
+
+
+def random_stack(experts: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
+    """Each expert is another window on one random sequence, which is much quicker to draw."""
+    values = (torch.randn(outputs * inputs + experts) * inputs**-0.5).to(dtype)
+    return values.as_strided((experts, outputs, inputs), (1, inputs, 1)).contiguous()
+
+
+class Experts:
+    """One set of SwiGLU experts, run by libmoe or by either of transformers' implementations."""
+
+    def __init__(self, experts: int, top_k: int, dtype: torch.dtype) -> None:
+        self.count, self.top_k, self.dtype = experts, top_k, dtype
+        self.config = Qwen3MoeConfig(
+            hidden_size=HIDDEN, moe_intermediate_size=WIDTH, num_experts=experts
+        )
+        with torch.device("meta"):
+            self.module = Qwen3MoeExperts(self.config)
+        self.gate_up = torch.nn.Parameter(random_stack(experts, 2 * WIDTH, HIDDEN, dtype))
+        self.down = torch.nn.Parameter(random_stack(experts, HIDDEN, WIDTH, dtype))
+        self.module.gate_up_proj, self.module.down_proj = self.gate_up, self.down
+
+    def batch(self, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
+        logits, ids = torch.randn(tokens, self.count).topk(self.top_k)
+        x = torch.randn(tokens, HIDDEN, dtype=self.dtype)
+        return x.requires_grad_(), ids, logits.softmax(-1).to(self.dtype).requires_grad_()
+
+    def forward(self, name: str, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if name == "libmoe":
+            return libmoe.experts(x, ids, weights, self.gate_up, self.down)
+        self.config._experts_implementation = name
+        return self.module(x, ids, weights)
+
+    @torch.no_grad()
+    def infer(self, name: str, x: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:
+        return [self.forward(name, x, ids, weights)]
+
+    def train(self, name: str, x: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:
+        y = self.forward(name, x, ids, weights)
+        return [y, *torch.autograd.grad(y, (x, weights, self.gate_up, self.down), x.detach())]
+
+
+@torch.no_grad()
+def check(ours: list[Tensor], theirs: list[Tensor]) -> None:
+    """The peer rounds more often than libmoe does, so in bf16 the bound is wide."""
+    for got, want in zip(ours, theirs, strict=True):
+        bound = 1e-5 if got.dtype == torch.float32 else 3e-2
+        got, want = got[::7].float(), want[::7].float()
+        error = (got - want).norm() / want.norm()
+        if not error <= bound:
+            raise SystemExit(f"libmoe differs from transformers by {error:.1e}")
+
+
+def seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def in_turns(rounds: int, *calls: Callable[[], object]) -> list[float]:
+    """The median time of each call."""
+    times = [[seconds(call) for call in calls] for _ in range(rounds)]
+    return [statistics.median(column) for column in zip(*times, strict=True)]
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_head(*cells: str) -> None:
+    print()
+    print_row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def train_table(options: argparse.Namespace) -> None:
+    print_head("train", "T", "transformers' loop", "its `grouped_mm`", "libmoe", "speed-up")
+    for name, dtype in TYPES.items():
+        experts = Experts(32, 4, dtype)
+        for tokens in (512, 2048):
+            batch = experts.batch(tokens)
+            loop, grouped, ours = (partial(experts.train, n, *batch) for n in (*PEERS, "libmoe"))
+            check(ours(), grouped())
+            peer, own = in_turns(options.rounds, grouped, ours)
+            # The loop is often many times slower, and is then not worth repeating.
+            slow = float("inf") if options.no_loop else seconds(loop)
+            if slow < 2 * peer:
+                slow, peer, own = in_turns(options.rounds, loop, grouped, ours)
+            times = (
+                "not run" if t == float("inf") else f"{t * 1e3:.0f} ms" for t in (slow, peer, own)
+            )
+            print_row(name, tokens, *times, f"{min(slow, peer) / own:.2f}")
+
+
+def forward_table(options: argparse.Namespace) -> None:
+    print_head("fp32 forward, T 2048", "libmoe", "FMA peak", "share", "of linear", "the peak's own")
+    ceilings, experts, turns = load_ceilings(), Experts(32, 4, torch.float32), 30_000_000
+    batch = experts.batch(2048)
+    check(experts.infer("libmoe", *batch), experts.infer("grouped_mm", *batch))
+
+    def forward(threads: int) -> None:
+        torch.set_num_threads(threads)
+        experts.infer("libmoe", *batch)
+
+    counts = sorted({1, torch.get_num_threads()})
+    calls = [(partial(forward, n), partial(ceilings.multiply_add, n, turns)) for n in counts]
+    times = in_turns(options.rounds, *itertools.chain(*calls))
+    for threads, own, peak in zip(counts, times[::2], times[1::2], strict=True):
+        rate = 6 * HIDDEN * WIDTH * batch[1].numel() / own
+        limit = ceilings.multiply_add(threads, 1) * turns / peak
+        rates = (f"{r / 1e9:.0f} GFLOP/s" for r in (rate, limit))
+        shares = (f"{s:.0%}" for s in (rate / limit, times[0] / own / threads, times[1] / peak))
+        print_row(f"{threads} thread{'s' * (threads > 1)}", *rates, *shares)
+
+
+def decode_table(options: argparse.Namespace) -> None:
+    print_head("`qwen3-30b`, bf16, T 1", "loop", "`grouped_mm`", "libmoe", "reading", "share")
+    ceilings, experts = load_ceilings(), Experts(128, 8, torch.bfloat16)
+    megabytes = experts.top_k * 3 * HIDDEN * WIDTH * 2 >> 20
+
+    # Each call takes other experts than the last few did, so its weights come from memory.
+    x, _, weights = experts.batch(1)
+    ids = itertools.cycle(torch.randperm(experts.count).view(-1, 1, experts.top_k))
+    starts = itertools.cycle(range(0, (experts.gate_up.nbytes >> 20) - megabytes, megabytes))
+
+    def decode(name: str) -> None:
+        experts.infer(name, x, next(ids), weights)
+
+    def read() -> None:
+        start = other.data_ptr() + (next(starts) << 20)
+        ceilings.read_memory(torch.get_num_threads(), start, megabytes)
+
+    other = experts.gate_up.detach().clone()
+    for layout in ("[E,out,in]", "[E,in,out]"):
+        batch = experts.batch(1)
+        check(experts.infer("libmoe", *batch), experts.infer("grouped_mm", *batch))
+        calls = (partial(decode, name) for name in (*PEERS, "libmoe"))
+        *times, floor = in_turns(8 * options.rounds + 1, *calls, read)
+        reading = f"{floor * 1e3:.2f} ms, {(megabytes << 20) / floor / 1e9:.0f} GB/s"
+        print_row(layout, *(f"{t * 1e3:.2f} ms" for t in times), reading, f"{floor / times[2]:.0%}")
+        for weight in (experts.gate_up, experts.down) if layout == "[E,out,in]" else ():
+            weight.data = weight.data.view(weight.mT.shape).mT
+
+
+def main() -> None:
+    tables = {"train": train_table, "forward": forward_table, "decode": decode_table}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-loop", action="store_true", help="skip training transformers' loop")
+    options = parser.parse_args()
+    torch.manual_seed(0)
+    torch.set_num_threads(options.threads)
+    device = libmoe.describe("cpu")
+    print(f"{device.name}, {options.threads} threads, tier {device.tiers[0]}, ", end="")
+    print(f"PyTorch {torch.__version__}")
+    for table in options.tables:
+        tables[table](options)
+
+
+if __name__ == "__main__":
+    main()
