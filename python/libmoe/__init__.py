@@ -7,16 +7,23 @@ from ._activation import Activation, activate
 from ._device import DeviceInfo, describe, set_batch_invariant
 from ._experts import experts
 from ._layer import LayerRouting, SharedExpert, layer
+from ._module import MoE, MoEStatistics
 from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
 from ._rows import combine, combine_product, dispatch, grouped_linear
+from ._transformers import Changes, patch, register_when_imported
+
+register_when_imported()
 
 __version__ = _C.version
 
 __all__ = [
     "Activation",
+    "Changes",
     "DeviceInfo",
     "LayerRouting",
+    "MoE",
+    "MoEStatistics",
     "Plan",
     "SharedExpert",
     "activate",
@@ -28,6 +35,7 @@ __all__ = [
     "experts",
     "grouped_linear",
     "layer",
+    "patch",
     "plan",
     "route",
     "set_batch_invariant",

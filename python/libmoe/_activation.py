@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ._operator import Operator, Results
+from ._call import Results
+from ._operator import Operator
 from ._tensors import restore, vectors
 
 

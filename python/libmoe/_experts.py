@@ -5,7 +5,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ._activation import Activation, resolve
-from ._operator import Operator, Results
+from ._call import Results
+from ._operator import Operator
 from ._plan import Capacity, Keep, make_capacity
 from ._rows import Projection
 from ._tensors import indices, matrix, restore, vectors
@@ -26,15 +27,21 @@ def make_mlp(
     gate_up_bias: GateUp | None,
     down_bias: Tensor | None,
     activation: str | Activation,
+    sums: tuple[GateUp, Tensor] | None = None,
 ) -> Mlp:
-    last, function = Projection(down, down_bias), resolve(activation)
-    if isinstance(gate_up, Tensor) and not isinstance(gate_up_bias, (tuple, list)):
-        return Mlp(Projection(gate_up, gate_up_bias), None, last, function)
-    if not isinstance(gate_up, (tuple, list)) or isinstance(gate_up_bias, Tensor):
-        raise TypeError("gate_up: expected a tensor or a pair (gate, up), and its bias likewise")
-    gate, up = gate_up
-    gate_bias, up_bias = (None, None) if gate_up_bias is None else gate_up_bias
-    return Mlp(Projection(gate, gate_bias), Projection(up, up_bias), last, function)
+    gate_up_sum, down_sum = (None, None) if sums is None else sums
+    last, function = Projection(down, down_bias, down_sum), resolve(activation)
+    if isinstance(gate_up, Tensor):
+        if isinstance(gate_up_bias, tuple) or isinstance(gate_up_sum, tuple):
+            raise TypeError("gate_up: is one tensor, so its bias and its sum may not be pairs")
+        return Mlp(Projection(gate_up, gate_up_bias, gate_up_sum), None, last, function)
+    if isinstance(gate_up_bias, Tensor) or isinstance(gate_up_sum, Tensor):
+        raise TypeError("gate_up: is a pair, so its bias and its sum must be pairs")
+    if not isinstance(gate_up, (tuple, list)) or len(gate_up) != 2:
+        raise TypeError(f"gate_up: expected a tensor or a pair (gate, up), got {type(gate_up)}")
+    biases, totals = gate_up_bias or (None, None), gate_up_sum or (None, None)
+    gate, up = [Projection(gate_up[i], biases[i], totals[i]) for i in range(2)]
+    return Mlp(gate, up, last, function)
 
 
 class _ExpertsArgs(NamedTuple):
@@ -56,9 +63,9 @@ _experts = Operator(
     "moe_experts_forward",
     _ExpertsArgs,
     _experts_results,
-    differentiable=("x", "weights", "*.weight", "y"),
+    differentiable=("x", "weights", "parameters", "y"),
     keeps=("saved",),
-    casts=("x", "*.weight"),
+    casts=("x", "parameters"),
     per_token=("x", "ids", "weights"),
 )
 
@@ -78,19 +85,21 @@ def experts(
     keep: Keep = "lowest_slot",
     expert_map: Tensor | None = None,
     live_tokens: Tensor | None = None,
+    accumulate_into: tuple[GateUp, Tensor] | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts: x [..., H] with ids and weights [..., k].
 
     `gate_up` is [E, 2I, H], or a pair of [E, I, H], or [E, I, H] if the activation has no gate;
     `down` is [E, H, I]. Pass `.mT` views of weights that are stored the other way round. An id
-    outside [0, E) is absent. `weight_on_input` weights the experts' input, as Llama-4 does. The
-    other options are those of `plan`.
+    outside [0, E) is absent. `weight_on_input` weights the experts' input, as Llama-4 does.
+    `accumulate_into` is that of `grouped_linear`, for gate_up and down. The other options are
+    those of `plan`.
     """
     args = _ExpertsArgs(
         vectors("x", x),
         matrix("ids", ids),
         matrix("weights", weights),
-        make_mlp(gate_up, down, gate_up_bias, down_bias, activation),
+        make_mlp(gate_up, down, gate_up_bias, down_bias, activation, accumulate_into),
         indices(expert_map),
         indices(live_tokens),
         make_capacity(capacity, keep),

@@ -7,8 +7,9 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._activation import Activation
+from ._call import Results
 from ._experts import GateUp, Mlp, make_mlp
-from ._operator import Operator, Results
+from ._operator import Operator
 from ._plan import Capacity, Keep, make_capacity
 from ._routing import GroupScore, Order, Routing, Score, make_routing
 from ._rows import Projection
@@ -67,10 +68,10 @@ _layer = Operator(
     "moe_layer_forward",
     _LayerArgs,
     _layer_results,
-    differentiable=("x", "*.weight", "y", "logits"),
+    differentiable=("x", "parameters", "y", "logits"),
     keeps=("saved",),
     forgets=("routing.bias",),
-    casts=("x", "*.weight"),
+    casts=("x", "parameters"),
     per_token=("x", "routing.given_ids"),
 )
 

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ._operator import Operator, Results
+from ._call import Results
+from ._operator import Operator
 from ._tensors import indices, matrix, optional_matrix
 
 Keep = Literal["lowest_slot", "first_choices", "largest_weight"]

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from . import _C, _device
-from ._operator import Operator, Results
+from ._call import Results
+from ._operator import Operator
 from ._tensors import indices, matrix, real_dtype, restore, vectors
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "identity"]

@@ -5,7 +5,8 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ._operator import Operator, Results
+from ._call import Results
+from ._operator import Operator
 from ._plan import Plan, PlanArrays
 from ._tensors import indices, matrix, optional_matrix, restore, vectors
 
@@ -92,6 +93,7 @@ def combine_product(rows: Tensor, index: Tensor, d_y: Tensor) -> Tensor:
 class Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
+    py_sum: Tensor | None = None  # what the weight's gradient is added to
 
 
 class _GemmArgs(NamedTuple):
@@ -116,8 +118,8 @@ _gemm = Operator(
     "moe_gemm_forward",
     _GemmArgs,
     _gemm_results,
-    differentiable=("x", "weights", "*.weight", "out"),
-    casts=("x", "*.weight"),
+    differentiable=("x", "weights", "parameters", "out"),
+    casts=("x", "parameters"),
 )
 
 
@@ -131,13 +133,15 @@ def grouped_linear(
     x_at: Literal["row", "slot", "token"] = "row",
     out_at: Literal["row", "slot"] = "row",
     dtype: torch.dtype | None = None,
+    accumulate_into: Tensor | None = None,
 ) -> Tensor:
     """weights[s] * (weight[e] @ x + bias[e]) for each slot s of expert e, as [T*k, out].
 
     `weight` is [E, out, in]. `x_at` and `out_at` say how the vectors are ordered: sorted by
     expert, by slot, or one for each token. Absent slots give zeros. From rows to rows, `plan` may
     be just the offsets [E + 1]; with None, `weight` is one matrix [out, in]. `dtype` may ask for
-    an fp32 result from 16-bit operands.
+    an fp32 result from 16-bit operands. With `accumulate_into`, shaped as `weight` and in its type
+    or fp32, backward adds the weight's gradient there and gives autograd none.
     """
     arrays = None
     if isinstance(plan, Plan):
@@ -145,5 +149,5 @@ def grouped_linear(
     elif plan is not None:
         arrays = PlanArrays(indices(plan), None, None, False)
     scale = optional_matrix("weights", weights)
-    projection = Projection(weight, bias)
+    projection = Projection(weight, bias, accumulate_into)
     return _gemm(_GemmArgs(vectors("x", x), scale, projection, arrays, x_at, out_at, dtype))[0]

@@ -1,0 +1,168 @@
+"""An MoE block for people who build their own model."""
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple, overload
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Self
+
+from ._activation import Activation, resolve
+from ._layer import LayerOptions, LayerRouting, SharedExpert, layer
+from ._plan import Keep
+from ._routing import GroupScore, Score, balance_loss, update_bias, z_loss
+
+
+class MoEStatistics(NamedTuple):
+    balance_loss: Tensor
+    z_loss: Tensor
+    counts: Tensor
+    """[E]: each expert's slots, before any dropping."""
+    logits: Tensor
+    ids: Tensor
+
+
+class MoE(nn.Module):
+    """A router, `num_experts` experts of which each token takes `k`, and an optional shared one.
+
+    The options are those of `libmoe.layer`, and:
+
+    bias, router_bias:   whether the experts' and the router's linear maps have a bias.
+    shared_intermediate: the width of the shared expert; `shared_gate` gives it a sigmoid gate.
+    selection_bias:      whether to keep a bias on the choice, which `update_bias` moves.
+    capacity_factor:     each expert keeps this many times an even share of the slots.
+    """
+
+    selection_bias: Tensor | None
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        num_experts: int,
+        k: int,
+        *,
+        activation: str | Activation = "swiglu",
+        bias: bool = False,
+        router_bias: bool = False,
+        shared_intermediate: int = 0,
+        shared_gate: bool = False,
+        score: Score = "softmax",
+        renormalize: bool = True,
+        scale: float = 1.0,
+        selection_bias: bool = False,
+        groups: int = 1,
+        keep_groups: int = 1,
+        group_score: GroupScore = "top2",
+        weight_on_input: bool = False,
+        capacity_factor: float | None = None,
+        keep: Keep = "lowest_slot",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if min(hidden, intermediate, k) < 1 or k > num_experts:
+            raise ValueError(
+                "expected positive widths and 1 <= k <= num_experts, "
+                f"got {hidden=}, {intermediate=}, {num_experts=}, {k=}"
+            )
+        if shared_gate and not shared_intermediate:
+            raise ValueError("shared_gate: there is no shared expert")
+        self.num_experts, self.k, self.activation = num_experts, k, resolve(activation)
+        self.score, self.renormalize, self.scale = score, renormalize, scale
+        self.groups, self.keep_groups, self.group_score = groups, keep_groups, group_score
+        self.weight_on_input = weight_on_input
+        self.capacity_factor, self.keep = capacity_factor, keep
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        gates, shared = 1 if self.activation.gating == "none" else 2, shared_intermediate
+        self.router = parameter(num_experts, hidden)
+        self.router_bias = parameter(num_experts) if router_bias else None
+        self.gate_up = parameter(num_experts, gates * intermediate, hidden)
+        self.gate_up_bias = parameter(num_experts, gates * intermediate) if bias else None
+        self.down = parameter(num_experts, hidden, intermediate)
+        self.down_bias = parameter(num_experts, hidden) if bias else None
+        self.shared_gate_up = parameter(gates * shared, hidden) if shared else None
+        self.shared_gate_up_bias = parameter(gates * shared) if shared and bias else None
+        self.shared_down = parameter(hidden, shared) if shared else None
+        self.shared_down_bias = parameter(hidden) if shared and bias else None
+        self.shared_gate = parameter(1, hidden) if shared_gate else None
+        sway = torch.empty(num_experts, device=device, dtype=torch.float32)
+        self.register_buffer("selection_bias", sway if selection_bias else None)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Weights as in nn.Linear, uniform within 1/sqrt(fan-in); biases zero."""
+        for name, tensor in (*self.named_parameters(), *self.named_buffers()):
+            bound = 0.0 if name.endswith("bias") else tensor.shape[-1] ** -0.5
+            nn.init.uniform_(tensor, -bound, bound)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Keeps the selection bias in fp32, as its steps are below a 16-bit type's resolution."""
+        before = self.selection_bias
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        after = self.selection_bias
+        if before is not None and after is not None and after.dtype != before.dtype:
+            self.selection_bias = before.to(after.device)
+        return self
+
+    def extra_repr(self) -> str:
+        _, hidden, intermediate = self.down.shape
+        return f"{hidden=}, {intermediate=}, num_experts={self.num_experts}, k={self.k}"
+
+    @overload
+    def forward(self, x: Tensor, statistics: Literal[False] = False) -> Tensor: ...
+    @overload
+    def forward(self, x: Tensor, statistics: Literal[True]) -> tuple[Tensor, MoEStatistics]: ...
+    def forward(self, x: Tensor, statistics: bool = False) -> Tensor | tuple[Tensor, MoEStatistics]:
+        """Maps x [..., H] to the same shape. `statistics` adds the losses and the experts' load."""
+        y, routing = self._layer(x, statistics)
+        if routing is None:
+            return y
+        logits, counts = routing.logits, routing.counts
+        balance = balance_loss(logits, counts, self.k, self.score)
+        return y, MoEStatistics(balance, z_loss(logits), counts, logits, routing.ids)
+
+    def update_bias(self, counts: Tensor, rate: float = 1e-3) -> None:
+        """Moves the selection bias towards even load. Sum `counts` over a step and its ranks."""
+        if self.selection_bias is None:
+            raise ValueError("this MoE was built without selection_bias")
+        update_bias(self.selection_bias, counts, rate)
+
+    def _shared(self) -> SharedExpert | None:
+        if self.shared_gate_up is None or self.shared_down is None:
+            return None
+        biases = (self.shared_gate_up_bias, self.shared_down_bias)
+        return SharedExpert(self.shared_gate_up, self.shared_down, *biases, self.shared_gate)
+
+    def _capacity(self, x: Tensor) -> int | None:
+        if self.capacity_factor is None:
+            return None
+        slots = math.prod(x.shape[:-1]) * self.k
+        return max(1, math.ceil(self.capacity_factor * slots / self.num_experts))
+
+    def _layer(self, x: Tensor, reports: bool) -> tuple[Tensor, LayerRouting | None]:
+        operands = (x, self.router, self.gate_up, self.down, self.k)
+        options: LayerOptions = {
+            "router_bias": self.router_bias,
+            "gate_up_bias": self.gate_up_bias,
+            "down_bias": self.down_bias,
+            "activation": self.activation,
+            "shared": self._shared(),
+            "score": self.score,
+            "renormalize": self.renormalize,
+            "scale": self.scale,
+            "bias": self.selection_bias,
+            "groups": self.groups,
+            "keep_groups": self.keep_groups,
+            "group_score": self.group_score,
+            "weight_on_input": self.weight_on_input,
+            "capacity": self._capacity(x),
+            "keep": self.keep,
+        }
+        if reports:
+            return layer(*operands, return_routing=True, **options)
+        return layer(*operands, **options), None

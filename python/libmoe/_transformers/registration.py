@@ -1,0 +1,45 @@
+"""Adds "libmoe" to transformers' experts implementations, whichever package is imported first.
+
+Importing transformers' registry takes seconds, so `import libmoe` waits for someone else to do it.
+"""
+
+import sys
+from collections.abc import Sequence
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from .experts import NAME, experts_forward
+
+_REGISTRY = "transformers.integrations.moe"
+
+
+def _register(module: ModuleType) -> None:
+    if hasattr(module, "ExpertsInterface"):  # older versions have none
+        module.ExpertsInterface.register(NAME, experts_forward)
+
+
+class _RegistryFinder(MetaPathFinder):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(fullname, path, target) if fullname == _REGISTRY else None
+        if spec is None or spec.loader is None:
+            return None
+        loader: Any = spec.loader
+        execute = loader.exec_module
+
+        def execute_and_register(module: ModuleType) -> None:
+            execute(module)
+            _register(module)
+
+        loader.exec_module = execute_and_register
+        return spec
+
+
+def register_when_imported() -> None:
+    if _REGISTRY in sys.modules:
+        _register(sys.modules[_REGISTRY])
+    else:
+        sys.meta_path.insert(0, _RegistryFinder())

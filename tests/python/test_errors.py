@@ -1,0 +1,95 @@
+import pytest
+import torch
+
+import libmoe
+from libmoe import _device
+from reference import make_experts
+
+BAD_EXPERTS = [
+    ({"down": lambda t: t[:, :, :5]}, ValueError, r"experts\..*weight: expected .*, got "),
+    ({"gate_up": torch.Tensor.double}, ValueError, "experts.gate_up.weight: expected fp32.*fp64"),
+    ({"ids": torch.Tensor.float}, ValueError, "ids: expected int32 or int64"),
+    ({"ids": torch.Tensor.short}, ValueError, "ids: libmoe does not take torch.int16"),
+    ({"weights": lambda t: t[1:]}, ValueError, r"weights: expected .*37.*36"),
+    ({"x": lambda t: t.sum()}, ValueError, "x: expected at least one dimension"),
+    ({"x": lambda t: t.tolist()}, TypeError, "x: expected a tensor"),
+    ({"down": lambda t: t.tolist()}, TypeError, "experts.down.weight: expected a tensor"),
+    ({"down": lambda t: t[None, None]}, ValueError, "experts.down.weight: too many dimensions"),
+    ({"down": lambda t: None}, ValueError, "experts.down.weight: missing"),
+    ({"down": torch._neg_view}, ValueError, "experts.down.weight: a lazily negated view"),
+    ({"x": lambda t: t.to("meta")}, ValueError, "x: .* on meta"),
+    ({"down": lambda t: t.to("meta")}, ValueError, "experts.down.weight: .* on meta"),
+    ({"activation": lambda _: "swoosh"}, ValueError, "activation: .*swiglu.*'swoosh'"),
+    ({"activation": lambda _: libmoe.Activation(limit=0)}, ValueError, "limit: may not be zero"),
+    ({"capacity": lambda _: 0}, ValueError, "capacity.rows: expected 1"),
+    ({"capacity": lambda _: 2**32 + 1}, ValueError, "capacity.rows: 4294967297 is out of range"),
+    ({"capacity": lambda _: 1.5}, TypeError, "capacity.rows: expected an int"),
+]
+
+
+@pytest.mark.parametrize(("changes", "kind", "message"), BAD_EXPERTS)
+def test_experts(device, changes, kind, message):
+    operands = make_experts(device)
+    operands |= {name: change(operands.get(name)) for name, change in changes.items()}
+    with pytest.raises(kind, match=message):
+        libmoe.experts(**operands)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"k": 9}, "top_k: expected 1 to 8"),
+        ({"k": 0}, "k: expected 1 or more"),
+        ({"score": "tanh"}, "score: expected 'softmax' or 'sigmoid'.*'tanh'"),
+        ({"scale": 0}, "scale: may not be zero"),
+        ({"groups": 3}, "groups: 3 does not divide"),
+        ({"bias": torch.zeros(7)}, "routing.bias: expected"),
+        ({"dtype": torch.float16}, "weights: expected fp32"),
+    ],
+)
+def test_route(options, message):
+    with pytest.raises(ValueError, match=message):
+        libmoe.route(torch.zeros(3, 8), **{"k": 2, **options})
+
+
+def test_a_meta_weight_is_refused_on_the_dispatchers_path_too():
+    operands = make_experts("cpu")
+    operands["down"] = operands["down"].to("meta")
+    with torch.autocast("cpu"), pytest.raises(ValueError, match=r"down\.weight: .* on meta"):
+        libmoe.experts(**operands)
+
+
+def test_a_host_tensor_beside_gpu_ones(gpu):
+    operands = make_experts(gpu)
+    with pytest.raises(ValueError, match="ids: expected a tensor on cuda:0, got one on cpu"):
+        libmoe.experts(**{**operands, "ids": operands["ids"].cpu()})
+
+
+def test_choice_of_driver(monkeypatch):
+    def choices():
+        return [_device.backend_for(torch.device(kind)) for kind in ("cpu", "cuda")]
+
+    monkeypatch.delenv("MOE_BACKEND", raising=False)
+    monkeypatch.setattr(torch.version, "hip", None)
+    assert choices() == ["cpu", "cuda"]
+    for name, gpu in [("cpu", "cuda"), ("opencl", "cuda"), ("hip:1", "hip"), ("", "cuda")]:
+        monkeypatch.setenv("MOE_BACKEND", name)
+        assert choices() == ["cpu", gpu]
+    monkeypatch.setattr(torch, "corex", True, raising=False)
+    assert choices() == ["cpu", "corex"]
+    monkeypatch.setattr(torch.version, "hip", "6.4")
+    assert choices() == ["cpu", "hip"]
+    monkeypatch.setenv("MOE_BACKEND", "abacus")
+    with pytest.raises(RuntimeError, match='backend "abacus": unknown'):
+        choices()
+
+
+def test_a_missing_driver_says_how_to_build_it(monkeypatch):
+    monkeypatch.setenv("MOE_BACKEND", "corex")
+    try:
+        _device.Device(torch.device("cuda:0"))
+    except RuntimeError as error:
+        if "not built" in str(error):
+            assert "cmake.define.MOE_COREX=ON" in str(error)
+            return
+    pytest.skip("the CoreX driver is built")
