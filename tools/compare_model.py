@@ -1,0 +1,121 @@
+"""Times whole training steps of a shortened Qwen3-30B-A3B, with and without libmoe.
+
+A step is forward, loss, backward and fused AdamW, in bf16 on random weights and tokens. The
+variants take turns on one model, so they see the same weights and the same clock.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, Qwen3MoeConfig
+
+import libmoe
+
+
+def timed(work: Callable[[], object], device: torch.device) -> float:
+    """Milliseconds until the device has finished."""
+    wait = getattr(torch, device.type).synchronize
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return 1e3 * (time.perf_counter() - start)
+
+
+def first_call_ms(device: torch.device) -> float:
+    """Includes loading the driver and its kernels, but not PyTorch's own start."""
+    shapes = [(512, 256), (16, 256), (16, 256, 256), (16, 256, 128)]
+    x, router, gate_up, down = (torch.randn(s, device=device, dtype=torch.bfloat16) for s in shapes)
+    return timed(lambda: libmoe.layer(x, router, gate_up, down, 4), device)
+
+
+def build(options: argparse.Namespace) -> Any:
+    settings: dict[str, Any] = {
+        "vocab_size": 151936 // options.shrink,
+        "hidden_size": 2048 // options.shrink,
+        "moe_intermediate_size": 768 // options.shrink,
+        "num_hidden_layers": options.layers,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128 // options.shrink,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "use_cache": False,
+    }
+    with options.device:
+        return AutoModelForCausalLM.from_config(Qwen3MoeConfig(**settings), dtype=torch.bfloat16)
+
+
+def select(model: Any, variant: str, default: str) -> None:
+    for module in model.modules():
+        vars(module).pop("forward", None)
+    model.set_experts_implementation(default if variant == "default" else "libmoe")
+    if variant == "libmoe.patch":
+        libmoe.patch(model)
+
+
+def step(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> list[float]:
+    """The loss, the time without and with the optimiser, and the peak GiB on a GPU."""
+    losses = []
+
+    def forward_and_backward() -> None:
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        losses.append(loss.detach())
+
+    optimizer.zero_grad()
+    if tokens.is_cuda:
+        torch.cuda.reset_peak_memory_stats()
+    passes = timed(forward_and_backward, tokens.device)
+    whole = passes + timed(optimizer.step, tokens.device)
+    peak = torch.cuda.max_memory_allocated() / 2**30 if tokens.is_cuda else float("nan")
+    return [losses[0].item(), passes, whole, peak]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--length", type=int, default=2048)
+    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--shrink", type=int, default=1, help="divides the widths, for a trial")
+    options = parser.parse_args()
+    print(f"first libmoe call: {first_call_ms(options.device):.0f} ms")
+    print(libmoe.describe(options.device))
+
+    torch.manual_seed(0)
+    model = build(options)
+    default = model.config._experts_implementation
+    # A rate of zero does all the work, and keeps the routing from collapsing on random tokens.
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
+    shape = (options.batch, options.length)
+    tokens = torch.randint(model.config.vocab_size, shape, device=options.device)
+    runs: dict[str, list[list[float]]] = {"default": [], "libmoe": [], "libmoe.patch": []}
+    for _ in range(2 + options.steps):
+        for variant, steps in runs.items():
+            select(model, variant, default)
+            steps.append(step(model, optimizer, tokens))
+
+    medians = {
+        name: [*map(statistics.median, zip(*r[2:], strict=True))] for name, r in runs.items()
+    }
+    want, base_passes, base_whole, _ = medians["default"]
+    print(f"{tokens.numel()} tokens, {options.layers} layers; the default is {default}")
+    print(f"{'':14}{'loss':>8}{'forward + backward':>22}{'whole step':>22}{'peak GiB':>10}")
+    for name, (loss, passes, whole, peak) in medians.items():
+        times = [
+            f"{t:.1f} ms, {b / t:.2f}x" for t, b in ((passes, base_passes), (whole, base_whole))
+        ]
+        print(f"{name:14}{loss:8.4f}{times[0]:>22}{times[1]:>22}{peak:10.2f}")
+        if not abs(loss - want) <= 1e-3 * want:
+            raise SystemExit(f"{name} gives another loss than the default")
+
+
+if __name__ == "__main__":
+    main()
