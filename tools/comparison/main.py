@@ -1,0 +1,75 @@
+"""The command line."""
+
+import argparse
+import json
+from pathlib import Path
+
+import torch
+import transformers
+
+import libmoe
+
+from . import experts, layer, routing
+from .report import draw_chart, markdown
+from .timing import Row
+from .workload import MODELS
+
+TWO_MODELS = ["qwen3-30b", "gpt-oss-20b"]
+
+# Each table, and the models that it has by default.
+TABLES = {
+    "train": (experts.train, list(MODELS)),
+    "forward": (experts.forward, list(MODELS)),
+    "memory": (experts.memory, list(MODELS)),
+    "variants": (experts.variants, [*TWO_MODELS, "fine-7b"]),
+    "sweep": (experts.sweep, ["qwen3-30b"]),
+    "layer": (layer.layer, ["gpt-oss-test"]),
+    "decode": (experts.decode, TWO_MODELS),
+    "routing": (routing.routing, [""]),
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "tools/compare",
+        description="Times libmoe on a GPU beside its peers, and prints Markdown tables.",
+        epilog="\n".join(f"  {name:10}{table.__doc__}" for name, (table, _) in TABLES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help="by default, all of those below")
+    parser.add_argument("--model", action="append", choices=MODELS, help="may be repeated")
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--chart", help="draw the train table into this SVG file")
+    options = parser.parse_args()
+    options.tables = options.tables or list(TABLES)
+    if unknown := set(options.tables) - set(TABLES):
+        parser.error(f"there is no table {unknown.pop()}")
+    if options.chart and "train" not in options.tables:
+        parser.error("--chart needs the train table")
+    if not torch.cuda.is_available():
+        parser.error("PyTorch sees no GPU")
+    return options
+
+
+def main() -> None:
+    options = parse()
+    torch.manual_seed(0)
+    device = torch.cuda.get_device_name()
+    print(
+        f"{device}, libmoe {libmoe.__version__}, PyTorch {torch.__version__}, "
+        f"transformers {transformers.__version__}"
+    )
+    results: dict[str, list[Row]] = {}
+    for name in options.tables:
+        table, models = TABLES[name]
+        results[name] = [
+            {"model": model, **row} if model else row
+            for model in (options.model if options.model and models[0] else models)
+            for row in table(model, not options.no_compile)
+        ]
+        print(f"\n{table.__doc__}\n\n{markdown(results[name])}", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
+    if options.chart:
+        draw_chart(results["train"], device, options.chart)
