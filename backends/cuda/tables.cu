@@ -8,10 +8,7 @@ namespace moe
 const RowGemmKernel *const *port_row_gemms()
 {
     static const RowGemmKernel *const table[] = {
-        &sm80::decode,
-        &sm90::row_gemm,
-        &sm80::row_gemm,
-        nullptr,
+        &sm80::decode, &sm90::row_gemm, &sm90::split_row_gemm, &sm80::row_gemm, nullptr,
     };
     return table;
 }
@@ -20,6 +17,7 @@ const ReduceGemmKernel *const *port_reduce_gemms()
 {
     static const ReduceGemmKernel *const table[] = {
         &sm90::reduce_gemm,
+        &sm90::split_reduce_gemm,
         &sm80::reduce_gemm,
         nullptr,
     };

@@ -11,6 +11,12 @@
 namespace moe
 {
 
+__device__ inline float fast_sigmoid(float x)
+{
+    constexpr float log2_e = 1.4426950408889634f;
+    return port::fast_reciprocal(1 + port::fast_exp2(-log2_e * x));
+}
+
 struct Gate {
     float alpha;
     float beta;
@@ -34,11 +40,10 @@ struct Gate {
     /* The value, and its partial derivatives. */
     __device__ float operator()(float gate, float up, float *by_gate, float *by_up) const
     {
-        constexpr float log2_e = 1.4426950408889634f;
         const float g = moe_clamp_gate(gate, limit);
         const float u = moe_clamp_up(up, limit) + up_offset;
         const float cubic = beta * g * g;
-        const float s = port::fast_reciprocal(1 + port::fast_exp2(-log2_e * g * (alpha + cubic)));
+        const float s = fast_sigmoid(g * (alpha + cubic));
         const float f = g * s;
         *by_gate = gate > limit ? 0 : (s + f * (1 - s) * (alpha + 3 * cubic)) * u;
         *by_up = fabsf(up) > limit ? 0 : f;
@@ -49,6 +54,29 @@ struct Gate {
     {
         float by_gate, by_up;
         return (*this)(gate, up, &by_gate, &by_up);
+    }
+};
+
+/* Plain SwiGLU, in half of the instructions. */
+struct SwiGlu {
+    static bool covers(const moe_act &act)
+    {
+        return Gate::covers(act) && act.function == MOE_SILU && act.alpha == 1 &&
+               act.limit == HUGE_VAL && act.up_offset == 0;
+    }
+
+    __device__ float operator()(float gate, float up, float *by_gate, float *by_up) const
+    {
+        const float s = fast_sigmoid(gate);
+        const float f = gate * s;
+        *by_gate = (s + fmaf(-f, s, f)) * up;
+        *by_up = f;
+        return f * up;
+    }
+
+    __device__ float operator()(float gate, float up) const
+    {
+        return gate * fast_sigmoid(gate) * up;
     }
 };
 

@@ -88,7 +88,7 @@ enum {
  * w = scale[s], or 1. Then one of three epilogues:
  *  - none:       out = w * v.
  *  - activation: z[r] = v rounded to the storage type, if z is given; out = act(that z). No scale.
- *  - gradient:   as moe_activation_grad_desc with v, unrounded, for d_a, and out for d_z.
+ *  - gradient:   as moe_activation_grad_desc with out for d_z, and v, perhaps rounded, for d_a.
  * Places that belong to no row are left alone, but for d_scale. Under MOE_BATCH_INVARIANT the order
  * of each sum may depend on widths and types, never on the rows, their counts or addresses. */
 typedef struct moe_row_gemm_desc {

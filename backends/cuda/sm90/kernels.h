@@ -10,5 +10,9 @@ namespace moe::sm90
 extern const RowGemmKernel row_gemm;
 extern const ReduceGemmKernel reduce_gemm;
 
+/* For fp32. */
+extern const RowGemmKernel split_row_gemm;
+extern const ReduceGemmKernel split_reduce_gemm;
+
 } // namespace moe::sm90
 #endif

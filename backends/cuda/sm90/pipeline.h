@@ -167,10 +167,20 @@ __device__ inline void start_step(float (&sums)[tile_sums], const Ring &ring, in
 {
     begin_products();
 #pragma unroll
-    for (int part = 0; part < parts; part++)
+    for (int part = 0; part < parts; part++) {
         start_product<T, columns, a_transposed, b_transposed>(
             sums, describe<a_transposed>(ring.a() + warpgroup * box_bytes, part),
             describe<b_transposed>(ring.b(), part), adds || part > 0);
+#ifdef EARLY
+        if (part == 0) {
+            commit_products();
+            wait_for_products<1>();
+            if (adds)
+                Ring{ring.step - 1}.release();
+            begin_products();
+        }
+#endif
+    }
     commit_products();
 }
 
@@ -193,9 +203,11 @@ __device__ inline void run_steps(float (&sums)[tile_sums], Ring &ring, int warpg
             start_step<T, columns, a_transposed, b_transposed, 2>(sums, ring, warpgroup, step);
         else
             start_step<T, columns, a_transposed, b_transposed, 1>(sums, ring, warpgroup, step);
+#ifndef EARLY
         wait_for_products<1>();
         if (step > 0)
             Ring{ring.step - 1}.release();
+#endif
         ring.step++;
         between(step);
     } while (++step < work.steps);

@@ -73,6 +73,11 @@ __device__ inline void barrier_wait(uint32_t barrier, uint32_t parity)
                  : "memory");
 }
 
+__device__ inline void barrier_arrive(uint32_t barrier)
+{
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
 /* Arrives, and makes the phase wait for that many bytes of tensor copies too. */
 __device__ inline void barrier_expect(uint32_t barrier, int bytes)
 {

@@ -59,6 +59,22 @@ struct Backlog {
     }
 };
 
+/* Sends for the values that a warpgroup will add to, a line of L2 for every 32. */
+__device__ inline void prefetch_direct(const ReduceParams &p, const ReduceTile &tile, int warp)
+{
+    const bool runs_down = p.out_stride[1] == 1;
+#pragma unroll 1
+    for (int i = threadIdx.x % 128; i < box * tile_width / 32; i += 128) {
+        const int down =
+            tile.down * tile_height + warp / 4 * box + (runs_down ? i % 2 * 32 : i / 8);
+        const int across = tile.across * tile_width + (runs_down ? i / 2 : i % 8 * 32);
+        const int64_t at =
+            tile.group * p.out_stride[0] + down * p.out_stride[1] + across * p.out_stride[2];
+        if (down < p.a.width && across < p.b.width)
+            prefetch_to_l2(static_cast<const char *>(p.out) + at * (p.is_wide ? 4 : 2));
+    }
+}
+
 template <typename U>
 __device__ inline void store_direct(const ReduceParams &p, const ReduceTile &tile, int warp,
                                     const float (&sums)[tile_sums])
@@ -104,6 +120,8 @@ __device__ inline void multiply_reductions(const ReduceParams &p, int warp)
                     backlog.template store<0>();
                 if (step == work.steps / 2)
                     backlog.template store<1>();
+            } else if (p.accumulate && halves > 0 && step == greater(work.steps - 4, 0)) {
+                prefetch_direct(p, tile, warp);
             }
         });
         if constexpr (how != Store::direct) {

@@ -16,23 +16,52 @@ enum class Epilogue { none, wide, activation, gradient }; /* wide is none with a
 constexpr int warp_rows = 16;
 constexpr int half_words = tile_sums / 4;
 
-/* `tile` is cut down to the warp's rows, here and below. */
-__device__ inline void add_bias(const RowParams &p, const RowTile &tile, float *staging,
-                                float (&sums)[tile_sums])
-{
-    const int lane = threadIdx.x % 32;
-    if (p.bias[0].data || p.bias[1].data) {
-        float values[tile_width / 32];
+/* A tile's bias, spread over a warp's lanes. It is fetched as bits, and widened only when it is
+ * added, so that the loads overlap each other and the last step. */
+struct Bias {
+    static constexpr int count = tile_width / 32;
+    uint32_t bits[count];
+
+    template <typename Bits>
+    __device__ void fetch_run(const RowParams &p, const RowTile &tile, const Floats &bias,
+                              int parity)
+    {
 #pragma unroll
-        for (int i = 0; i < tile_width / 32; i++) {
-            const Floats &bias = p.bias[p.columns.run_of(i / 2)];
-            const int column = p.columns.start_of(tile.across, i / 2) + i % 2 * 32 + lane;
-            const bool exists = bias.data && column < p.columns.width;
-            values[i] = exists ? bias.load<float>(tile.expert, column) : 0;
+        for (int j = 0; j < count / 2; j++) {
+            const int i = j / 2 * 4 + 2 * parity + j % 2;
+            const int column =
+                p.columns.start_of(tile.across, i / 2) + i % 2 * 32 + threadIdx.x % 32;
+            if (bias.data && column < p.columns.width)
+                bits[i] = static_cast<const Bits *>(bias.data)[bias.at(tile.expert, column)];
         }
+    }
+
+    __device__ void fetch(const RowParams &p, const RowTile &tile)
+    {
 #pragma unroll
-        for (int i = 0; i < tile_width / 32; i++)
-            staging[32 * i + lane] = values[i];
+        for (uint32_t &value : bits)
+            value = 0;
+#pragma unroll
+        for (int parity = 0; parity < 2; parity++) {
+            const Floats &bias = p.bias[p.columns.run_of(parity)];
+            if (bias.dtype == MOE_F32)
+                fetch_run<uint32_t>(p, tile, bias, parity);
+            else
+                fetch_run<uint16_t>(p, tile, bias, parity);
+        }
+    }
+
+    __device__ void add(const RowParams &p, float *staging, float (&sums)[tile_sums]) const
+    {
+        const int lane = threadIdx.x % 32;
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < count; i++) {
+            const moe_dtype dtype = p.bias[p.columns.run_of(i / 2)].dtype;
+            staging[32 * i + lane] = dtype == MOE_F32    ? bit_cast<float>(bits[i])
+                                     : dtype == MOE_BF16 ? widen_low<bf16>(bits[i])
+                                                         : widen_low<f16>(bits[i]);
+        }
         __syncwarp();
 #pragma unroll
         for (int i = 0; i < tile_sums; i += 4) {
@@ -44,8 +73,9 @@ __device__ inline void add_bias(const RowParams &p, const RowTile &tile, float *
         }
         __syncwarp();
     }
-}
+};
 
+/* `tile` is cut down to the warp's rows, here and below. */
 template <typename T>
 __device__ inline void add_and_scale(const RowParams &p, const RowTile &tile,
                                      float (&sums)[tile_sums])
@@ -162,10 +192,11 @@ struct Backlog {
         slices = p.columns.halves_in(tile.across) * slices_per_half;
     }
 
+    /* Runs until `count` slices have been done. */
     __device__ void run(int count)
     {
 #pragma unroll 1
-        for (const int end = lesser(slices, slice + count); slice < end; slice++) {
+        for (const int end = lesser(slices, first_slice + count); slice < end; slice++) {
             if (slice == slices_per_half)
                 stage(second_half);
             const int half = slice >= slices_per_half;
@@ -175,11 +206,13 @@ struct Backlog {
             } else if constexpr (kind == Epilogue::activation) {
                 activate(half, row + lane / 8);
             } else {
+                /* The next step waits for the fetch, so it had better start first. */
+                const Pack<T> z[] = {next_z[0], next_z[1]};
+                fetch_z(slice + 1);
                 if (slice < 0)
                     prepare_gradient();
                 else
-                    differentiate(half, row + lane / 16);
-                fetch_z(slice + 1);
+                    differentiate(half, row + lane / 16, z[0], z[1]);
             }
         }
     }
@@ -218,6 +251,15 @@ struct Backlog {
         return p.interleaved ? 8 : p.pairs;
     }
 
+    template <typename Body>
+    __device__ void with_gate(Body body) const
+    {
+        if (p.is_swiglu)
+            body(SwiGlu{});
+        else
+            body(p.gate);
+    }
+
     __device__ void activate(int half, int row) const
     {
         const int column = (2 * tile.across + half) * box + lane % 8 * 8;
@@ -234,9 +276,11 @@ struct Backlog {
         if (p.interleaved)
             separate(gates, ups);
         float a[8];
+        with_gate([&](const auto &gate) {
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            a[i] = p.gate(gates[i], ups[i]);
+            for (int i = 0; i < 8; i++)
+                a[i] = gate(gates[i], ups[i]);
+        });
         store_global_pack(row_in(p.out, tile.first_row + row) + column, Pack<T>::of(a));
     }
 
@@ -270,32 +314,32 @@ struct Backlog {
         }
     }
 
-    __device__ void differentiate(int half, int row)
+    __device__ void differentiate(int half, int row, Pack<T> gates, Pack<T> ups)
     {
         const int column = gradient_column(half);
         const Pack<T> d_a = load_shared_pack<T>(staged(row, lane % 16));
         const float scale = port::shuffle(row_scale, row);
         float dot = 0;
         if (row < tile.rows && column < p.pairs) {
-            Pack<T> gates = next_z[0];
-            Pack<T> ups = next_z[1];
             Pack<T> scaled_a;
             if (p.interleaved)
                 separate(gates, ups);
+            with_gate([&](const auto &gate) {
 #pragma unroll
-            for (int i = 0; i < 4; i++) {
-                float a[2], by_gate[2], by_up[2];
+                for (int i = 0; i < 4; i++) {
+                    float a[2], by_gate[2], by_up[2];
 #pragma unroll
-                for (int j = 0; j < 2; j++) {
-                    a[j] = p.gate(gates[2 * i + j], ups[2 * i + j], by_gate + j, by_up + j);
-                    dot += a[j] * d_a[2 * i + j];
-                    by_gate[j] *= scale * d_a[2 * i + j];
-                    by_up[j] *= scale * d_a[2 * i + j];
+                    for (int j = 0; j < 2; j++) {
+                        a[j] = gate(gates[2 * i + j], ups[2 * i + j], by_gate + j, by_up + j);
+                        dot += a[j] * d_a[2 * i + j];
+                        by_gate[j] *= scale * d_a[2 * i + j];
+                        by_up[j] *= scale * d_a[2 * i + j];
+                    }
+                    scaled_a.words[i] = narrow_pair<T>(scale * a[0], scale * a[1]);
+                    gates.words[i] = narrow_pair<T>(by_gate[0], by_gate[1]);
+                    ups.words[i] = narrow_pair<T>(by_up[0], by_up[1]);
                 }
-                scaled_a.words[i] = narrow_pair<T>(scale * a[0], scale * a[1]);
-                gates.words[i] = narrow_pair<T>(by_gate[0], by_gate[1]);
-                ups.words[i] = narrow_pair<T>(by_up[0], by_up[1]);
-            }
+            });
             if (p.interleaved)
                 interleave(gates, ups);
             T *d_z = row_in(p.out, tile.first_row + row) + first_of_z(column);

@@ -23,18 +23,25 @@ __device__ inline void multiply_rows(const RowParams &p, int warp)
         const bool has_rows = tile.rows > warp / 4 * box;
         const Work work = {has_rows ? p.columns.halves_in(tile.across) * (tile_width / 2) : 0,
                            more ? p.steps : 1, 0};
-        const int slices_per_step = more ? p.slices_per_step : Rest::most_slices;
-        multiply_tile<T, false, transposed, false>(sums, ring, warp / 4, work, [&](int) {
+        const bool biased = kind != Epilogue::gradient && (p.bias[0].data || p.bias[1].data);
+        const int pace = more ? p.pace : Rest::most_slices * 256;
+        /* The warpgroups take their slices at different steps, so one can keep multiplying. */
+        int due = warp < 4 ? 255 : 127;
+        Bias bias;
+        multiply_tile<T, false, transposed, false>(sums, ring, warp / 4, work, [&](int step) {
+            if (biased && has_rows && step == work.steps - 1)
+                bias.fetch(p, tile);
+            due = lesser(due + pace, Rest::most_slices * 256);
             if constexpr (kind != Epilogue::wide)
-                backlog.run(slices_per_step);
+                backlog.run(due / 256);
         });
 
         tile.first_row += warp * warp_rows;
         tile.rows = lesser(tile.rows - warp * warp_rows, warp_rows);
         if (tile.rows <= 0)
             continue;
-        if constexpr (kind != Epilogue::gradient)
-            add_bias(p, tile, reinterpret_cast<float *>(staging), sums);
+        if (biased)
+            bias.add(p, reinterpret_cast<float *>(staging), sums);
         if constexpr (kind == Epilogue::none || kind == Epilogue::wide)
             add_and_scale<T>(p, tile, sums);
         if constexpr (kind == Epilogue::wide)
@@ -124,6 +131,9 @@ bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_byt
         return false;
     const bool writes_packs = epilogue_of(desc) != Epilogue::wide;
     *scratch_bytes = scale_parts_of(desc) * desc.map.rows * int64_t(sizeof(float));
+    /* One token's vector is in packs whatever its width, but a batch of them would not be. */
+    if (desc.head.flags & MOE_BATCH_INVARIANT && !vectors_in_packs(desc.in))
+        return false;
     return Source::takes(desc.in) && can_map(as_stored(desc, desc.weight)) &&
            (!present(desc.weight2) || can_map(as_stored(desc, desc.weight2))) &&
            (!(desc.head.extras & MOE_EXTRA_JOIN_IN) || desc.weight.shape[2] % 8 == 0) &&
@@ -165,7 +175,7 @@ moe_status set_operands(moe_launch *launch, const moe_row_gemm_desc &desc, RowPa
 template <typename T, Epilogue kind>
 moe_status start(moe_launch *launch, const moe_row_gemm_desc &desc, RowParams *p)
 {
-    p->slices_per_step = ceil_div(Backlog<T, kind>::most_slices, p->steps);
+    p->pace = greater(ceil_div(Backlog<T, kind>::most_slices * 256, p->steps), 64);
     return enqueue(launch,
                    is_transposed(desc) ? row_kernel<T, true, kind> : row_kernel<T, false, kind>,
                    persistent_grid(device_of(launch), most_turns(desc)), *p);
@@ -188,6 +198,7 @@ moe_status launch_rows(moe_launch *launch, const moe_row_gemm_desc &desc)
     p.addend = desc.addend;
     p.out = desc.out;
     p.gate = desc.act;
+    p.is_swiglu = SwiGlu::covers(desc.act);
     p.interleaved = desc.act.gating == MOE_GATE_INTERLEAVED;
     p.pairs = int(width_of(desc) / (kind == Epilogue::activation ? 2 : 1));
     p.z = desc.z;

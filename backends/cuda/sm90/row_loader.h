@@ -33,19 +33,44 @@ __device__ inline void load_row_boxes(const RowParams &p, const Ring &ring, cons
     }
 }
 
-template <bool transposed>
-__device__ inline void load_row_tile(const RowParams &p, Ring &ring, const RowTile &tile,
-                                     bool shared, int warp)
+/* A tile that is found while the one before it loads, so that its slots have time to arrive. */
+struct FoundTile {
+    RowTile tile;
+    bool shared;
+    uint32_t slot; /* a warp's lanes hold those of its 32 lines */
+
+    __device__ FoundTile(const RowParams &p, ExpertWalk &walk, int index)
+        : tile{-1, 0, 0, 0}, shared(false), slot(0)
+    {
+        int expert;
+        Span rows;
+        if (!walk.find(p.map, p.columns.tiles, &index, &expert, &rows))
+            return;
+        const Turn turn = find_turn(index, ceil_div(rows.size(), tile_height), p.columns.tiles);
+        const int first_row = rows.begin + turn.down * tile_height;
+        const int height =
+            turn.across < p.columns.tiles ? lesser(rows.end - first_row, tile_height) : 0;
+        const int lane = threadIdx.x % 32;
+        tile = {expert, first_row, height, turn.across};
+        shared = turn.shared;
+        slot =
+            p.in.slot_of(first_row + lane / 4 * lines_per_copy + threadIdx.x / 32 * 4 + lane % 4);
+    }
+};
+
+/* Calls `meanwhile` once the tile's first step is on its way. */
+template <bool transposed, typename Meanwhile>
+__device__ inline void load_row_tile(const RowParams &p, Ring &ring, const FoundTile found,
+                                     int warp, Meanwhile meanwhile)
 {
     constexpr int copies = tile_height / lines_per_copy;
+    const RowTile &tile = found.tile;
     const int line = threadIdx.x / 8;
     const int pack = threadIdx.x % 8;
     const char *vectors[copies];
-    if (p.in.gathered) {
 #pragma unroll
-        for (int i = 0; i < copies; i++)
-            vectors[i] = p.in.vector_of(p.in.slot_of(tile.first_row + line + i * lines_per_copy));
-    }
+    for (int i = 0; i < copies; i++)
+        vectors[i] = p.in.vector_of(port::shuffle(found.slot, 4 * i + line % 4));
 #pragma unroll 1
     for (int step = 0; step < p.steps; step++, ring.step++) {
         const int weight = step >= p.steps_per_weight;
@@ -54,7 +79,7 @@ __device__ inline void load_row_tile(const RowParams &p, Ring &ring, const RowTi
         if (warp == 0 && elect_one()) {
             if (step == 0)
                 ring.post(tile);
-            load_row_boxes<transposed>(p, ring, tile, shared, weight, depth);
+            load_row_boxes<transposed>(p, ring, tile, found.shared, weight, depth);
         }
         if (p.in.gathered) {
             const int column = weight * p.depth + depth + 8 * pack;
@@ -67,6 +92,8 @@ __device__ inline void load_row_tile(const RowParams &p, Ring &ring, const RowTi
                     copy_pack(to + i * lines_per_copy * line_bytes, vectors[i] + offset, bytes);
             barrier_arrive_after_copies(ring.full());
         }
+        if (step == 0)
+            meanwhile();
     }
 }
 
@@ -75,20 +102,13 @@ __device__ inline void load_rows(const RowParams &p, int warp)
 {
     Ring ring;
     ExpertWalk walk;
-    for (int next = blockIdx.x / cluster_size;; next += gridDim.x / cluster_size) {
-        int index = next;
-        int expert;
-        Span rows;
-        if (!walk.find(p.map, p.columns.tiles, &index, &expert, &rows))
-            break;
-        const Turn turn = find_turn(index, ceil_div(rows.size(), tile_height), p.columns.tiles);
-        const int first_row = rows.begin + turn.down * tile_height;
-        const int height =
-            turn.across < p.columns.tiles ? lesser(rows.end - first_row, tile_height) : 0;
-        load_row_tile<transposed>(p, ring, {expert, first_row, height, turn.across}, turn.shared,
-                                  warp);
-    }
-    post_last_tile(ring, RowTile{-1, 0, 0, 0}, p.in.gathered, warp);
+    int turn = blockIdx.x / cluster_size;
+    FoundTile next(p, walk, turn);
+    while (next.tile.expert >= 0)
+        load_row_tile<transposed>(p, ring, next, warp, [&] {
+            next = FoundTile(p, walk, turn += gridDim.x / cluster_size);
+        });
+    post_last_tile(ring, next.tile, p.in.gathered, warp);
 }
 
 } // namespace moe::sm90

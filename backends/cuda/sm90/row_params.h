@@ -41,7 +41,7 @@ struct RowParams {
     int depth; /* of one weight */
     int steps_per_weight;
     int steps;
-    int slices_per_step; /* enough to finish one tile's epilogue during the next */
+    int pace; /* slices in 256 steps: enough to finish one tile's epilogue during the next */
     moe_place out_at;
     Floats bias[2]; /* by run */
     Floats scale;
@@ -49,6 +49,7 @@ struct RowParams {
     Vectors<char> out; /* its stride counts its own elements */
 
     Gate gate;
+    bool is_swiglu;
     bool interleaved;
     int pairs; /* I */
     Vectors<uint16_t> z;
