@@ -12,6 +12,9 @@ namespace moe::port
 constexpr int warp = 32;
 using LaneMask = uint32_t;
 
+/* How many blocks of a portable GEMM are to share a multiprocessor's registers. */
+constexpr int gemm_blocks = 2;
+
 /* Every kernel calls this before it touches global memory. It waits for the kernel before it to
  * finish, and lets the one after it take up its places and wait in turn. */
 __device__ inline void enter_kernel()

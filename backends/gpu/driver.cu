@@ -5,6 +5,9 @@
 #include "backends/gpu/gemm_table.h"
 #include "backends/gpu/slots.h"
 
+/* Clang's device pass would carry the vtable, as a constant, to the device. */
+#ifndef MOE_PORT_DEVICE_PASS
+
 namespace moe
 {
 namespace
@@ -34,7 +37,7 @@ moe_status count(void *, int32_t *devices, moe_message *why)
     const moe_status status = check(port::count_devices(&found), "looking for devices", why);
     *devices = status == MOE_OK ? found : 0;
     if (status == MOE_OK && found == 0)
-        snprintf(why->text, sizeof why->text, MOE_PORT_NAME ": no device was found");
+        snprintf(why->text, sizeof why->text, "no device was found");
     return *devices > 0 ? MOE_OK : MOE_ERROR_UNAVAILABLE;
 }
 
@@ -89,7 +92,7 @@ moe_status open(const moe_open_args *args, void **opened, moe_message *why)
     list_tiers(device, args->info);
     *opened = malloc(sizeof device);
     if (!*opened) {
-        snprintf(why->text, sizeof why->text, MOE_PORT_NAME ": out of host memory");
+        snprintf(why->text, sizeof why->text, "out of host memory");
         return MOE_ERROR_MEMORY;
     }
     memcpy(*opened, &device, sizeof device);
@@ -216,8 +219,6 @@ moe_status slot(moe_launch *launch, const Desc *desc)
 } // namespace
 } // namespace moe
 
-/* Compilers that make a device pass over constants must not carry this one there. */
-#ifndef MOE_PORT_DEVICE_PASS
 extern "C" MOE_API const moe_driver MOE_PORT_DRIVER = {
     sizeof(moe_driver),
     MOE_PORT_NAME,

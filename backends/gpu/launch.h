@@ -27,7 +27,7 @@ inline moe_status check(port::Error error, const char *what, moe_message *why)
 {
     if (error == port::success)
         return MOE_OK;
-    snprintf(why->text, sizeof why->text, MOE_PORT_NAME ": %s: %s", what, port::take_error(error));
+    snprintf(why->text, sizeof why->text, "%s: %s", what, port::take_error(error));
     return MOE_ERROR_DEVICE;
 }
 

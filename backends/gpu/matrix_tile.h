@@ -84,7 +84,7 @@ struct PanelCopier {
             } else {
                 held[i] = {};
                 if (exists)
-                    held[i] = *reinterpret_cast<const Pack<T> *>(from);
+                    assign(held + i, *reinterpret_cast<const Pack<T> *>(from));
             }
         }
         source.advance();
@@ -95,10 +95,18 @@ struct PanelCopier {
     {
 #pragma unroll
         for (int i = 0; i < count; i++)
-            *target(panel, i) = held[i];
+            assign(target(panel, i), held[i]);
     }
 
   private:
+    /* Clang keeps a pack that is only ever copied whole in memory, not in registers. */
+    __device__ static void assign(Pack<T> *to, const Pack<T> &from)
+    {
+#pragma unroll
+        for (int w = 0; w < 4; w++)
+            to->words[w] = from.words[w];
+    }
+
     __device__ static Pack<T> *target(T *panel, int i)
     {
         return reinterpret_cast<Pack<T> *>(panel +
@@ -144,58 +152,66 @@ struct MatrixTile {
             if constexpr (Matrix::copies_async)
                 Matrix::commit();
         };
-        /* Makes the oldest stage under way ready for all, and says that the one before it is free.
-         */
-        const auto await = [&]([[maybe_unused]] T *stage) {
-            if constexpr (Matrix::copies_async) {
-                Matrix::template wait<Shape::stages - 2>();
-            } else {
-                left.finish(stage);
-                right.finish(stage + LeftLayout::size);
-            }
-            __syncthreads();
-        };
-        const auto load = [&](const T *stage, int slice) {
+        const auto load = [&](const T *stage, int slice, int set) {
 #pragma unroll
             for (int i = 0; i < down; i++)
-                a[slice % 2][i] =
-                    Matrix::template load<LeftLayout, true>(stage, top(i), slice * 16);
+                a[set][i] = Matrix::template load<LeftLayout, true>(stage, top(i), slice * 16);
 #pragma unroll
             for (int j = 0; j < across; j++)
-                b[slice % 2][j] = Matrix::template load<RightLayout, false>(
-                    stage + LeftLayout::size, side(j), slice * 16);
+                b[set][j] = Matrix::template load<RightLayout, false>(stage + LeftLayout::size,
+                                                                      side(j), slice * 16);
+        };
+
+        const auto accumulate = [&](int set) {
+#pragma unroll
+            for (int i = 0; i < down * across; i++)
+                Matrix::template multiply<T>(sums[i / across][i % across], a[set][i / across],
+                                             b[set][i % across]);
         };
 
 #pragma unroll 1
         for (int step = 0; step < Shape::stages - 1; step++)
             start(ring + step * stage_size);
-        int reading = 0, writing = (Shape::stages - 1) * stage_size;
-        await(ring);
-        load(ring, 0);
+        if constexpr (Matrix::copies_async) {
+            constexpr int last = (Shape::stages - 1) * stage_size;
+            int reading = 0, writing = last;
+            Matrix::template wait<Shape::stages - 2>();
+            __syncthreads();
+            load(ring, 0, 0);
 #pragma unroll 1
-        for (int step = 0; step < steps; step++) {
-            /* Fragments are loaded a slice ahead, so the last slice already needs the next stage.
-             */
+            for (int step = 0; step < steps; step++) {
+                /* Fragments are loaded a slice ahead, so the last slice needs the next stage. */
 #pragma unroll
-            for (int slice = 0; slice < slices; slice++) {
-                if (slice == slices - 1) {
-                    writing = reading;
-                    reading =
-                        reading == (Shape::stages - 1) * stage_size ? 0 : reading + stage_size;
-                    await(ring + reading);
+                for (int slice = 0; slice < slices; slice++) {
+                    if (slice == slices - 1) {
+                        writing = reading;
+                        reading = reading == last ? 0 : reading + stage_size;
+                        Matrix::template wait<Shape::stages - 2>();
+                        __syncthreads();
+                    }
+                    load(ring + reading, (slice + 1) % slices, (slice + 1) % 2);
+                    if (slice == 0)
+                        start(ring + writing);
+                    accumulate(slice % 2);
                 }
-                load(ring + reading, (slice + 1) % slices);
-                if (slice == 0)
-                    start(ring + writing);
-#pragma unroll
-                for (int i = 0; i < down * across; i++)
-                    Matrix::template multiply<T>(sums[i / across][i % across],
-                                                 a[slice % 2][i / across],
-                                                 b[slice % 2][i % across]);
+            }
+            Matrix::template wait<0>();
+        } else {
+#pragma unroll 1
+            for (int step = 0; step < steps; step++) {
+                T *const stage = ring + step % 2 * stage_size;
+                left.finish(stage);
+                right.finish(stage + LeftLayout::size);
+                __syncthreads();
+                start(stage); /* the next step's, into registers */
+                /* Rolled up, or the compiler loads more fragments than there are registers. */
+#pragma unroll 1
+                for (int slice = 0; slice < slices; slice++) {
+                    load(stage, slice, 0);
+                    accumulate(0);
+                }
             }
         }
-        if constexpr (Matrix::copies_async)
-            Matrix::template wait<0>();
         __syncthreads();
     }
 

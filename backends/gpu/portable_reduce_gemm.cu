@@ -44,7 +44,8 @@ struct Operand {
 };
 
 template <typename T, int Tile>
-__global__ void __launch_bounds__(fma_threads, 2) reduce_gemm_kernel(const ReduceGemm<T> p)
+__global__ void __launch_bounds__(fma_threads, port::gemm_blocks)
+    reduce_gemm_kernel(const ReduceGemm<T> p)
 {
     using Product = FmaTile<T, Tile>;
     __shared__ typename Product::Shared shared;

@@ -85,7 +85,7 @@ struct Weights {
 };
 
 template <typename T, int Tile>
-__global__ void __launch_bounds__(fma_threads, 2) row_gemm_kernel(const Params<T> p)
+__global__ void __launch_bounds__(fma_threads, port::gemm_blocks) row_gemm_kernel(const Params<T> p)
 {
     using R = Real<T>;
     using Product = FmaTile<T, Tile>;

@@ -48,7 +48,7 @@ struct RowEpilogue {
         const Floats bias = joined ? p.biases[1] : p.biases[0];
         if (bias.data && s.count > 0)
             s.bias =
-                load_chunk<R>(bias, tile.expert, s.column - (joined ? p.width / 2 : 0), s.count);
+                load_chunk<R>(bias, list.expert, s.column - (joined ? p.width / 2 : 0), s.count);
         return s;
     }
 

@@ -142,6 +142,8 @@ struct RowList {
     int in[Rows];  /* its place in the input */
     int out[Rows]; /* and in the output */
     R scale[Rows];
+    int expert; /* read from here, the biases' addresses hold no registers between batches of rows
+                 */
 };
 
 template <int Rows, int Columns>
@@ -168,6 +170,8 @@ struct RowTile {
         for (int i = threadIdx.x; i < count; i += blockDim.x) {
             const int row = p.ids.data ? list->row[i] : first_row + i;
             const int slot = p.ids.data ? list->in[i] : p.map.slot_of(row);
+            if (i == 0)
+                list->expert = expert;
             list->row[i] = row;
             list->in[i] = p.map.place(p.in_at, row, slot);
             list->out[i] = p.map.place(p.out_at, row, slot);

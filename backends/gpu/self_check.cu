@@ -128,8 +128,7 @@ struct Trial {
                 host->last_lane[i] == (i | (stated - 1)))
                 continue;
             snprintf(launch.why->text, sizeof launch.why->text,
-                     MOE_PORT_NAME
-                     ": the device reports warps of %d and the kernels were built for "
+                     "the device reports warps of %d and the kernels were built for "
                      "%d; in thread %d a ballot counted %d lanes, and the warp's last "
                      "thread was %d",
                      stated, host->compiled_warp, i, host->voters[i], host->last_lane[i]);
@@ -157,8 +156,7 @@ struct Trial {
         if (status != MOE_OK || routing_is_right(*host))
             return;
         snprintf(launch.why->text, sizeof launch.why->text,
-                 MOE_PORT_NAME ": routing to %d of %d experts, or its plan, came out wrong", top_k,
-                 experts);
+                 "routing to %d of %d experts, or its plan, came out wrong", top_k, experts);
         status = MOE_ERROR_UNAVAILABLE;
     }
 
@@ -189,7 +187,7 @@ struct Trial {
             device->tiers &= ~(1u << kernel.tier);
             if (log)
                 fprintf(stderr,
-                        "moe: " MOE_PORT_NAME ": %s differs from %s, so its tier is not used\n",
+                        "libmoe: " MOE_PORT_NAME ": %s differs from %s, so its tier is not used\n",
                         kernel.name, portable->name);
         }
     }
@@ -224,7 +222,7 @@ moe_status check_device(Device *device, bool log, moe_message *why)
     trial.launch.why = why;
     trial.launch.kernel = "checking the device";
     if (!trial.host) {
-        snprintf(why->text, sizeof why->text, MOE_PORT_NAME ": out of host memory");
+        snprintf(why->text, sizeof why->text, "out of host memory");
         return MOE_ERROR_MEMORY;
     }
     trial.call(port::allocate(&trial.memory, sizeof(Arena)));

@@ -70,11 +70,15 @@ struct Wmma : RunMatrix<Isa, 32, 16> {
     }
 };
 
-/* A WMMA fragment is four times an MFMA one, so there a wave takes a smaller part of the tile. */
-template <int WarpsAcross>
-struct Large {
+struct MfmaShape {
     static constexpr int rows = 128, columns = 128, depth = 32, stages = 2;
-    static constexpr int warps_down = 2, warps_across = WarpsAcross, staged_rows = 64;
+    static constexpr int warps_down = 2, warps_across = 2, staged_rows = 64;
+};
+
+/* A WMMA fragment takes four times the registers of an MFMA one, and a larger tile spills. */
+struct WmmaShape {
+    static constexpr int rows = 64, columns = 64, depth = 64, stages = 2;
+    static constexpr int warps_down = 2, warps_across = 2, staged_rows = 64;
 };
 
 struct Decoding {
