@@ -13,6 +13,8 @@ option(MOE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MOE_PYTHON "Build the Python package" OFF)
 option(MOE_WERROR "Treat warnings as errors" OFF)
 moe_driver_option(MOE_CUDA "the CUDA driver")
+moe_driver_option(MOE_HIP "the HIP driver")
+moe_driver_option(MOE_COREX "the CoreX driver")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -30,6 +32,8 @@ endif()
 add_subdirectory(core)
 add_subdirectory(backends/cpu)
 add_subdirectory(backends/cuda)
+add_subdirectory(backends/hip)
+add_subdirectory(backends/corex)
 
 # The program carries the conformance suite, so these three are built with or without MOE_TESTS.
 add_subdirectory(tests/reference)

@@ -1,0 +1,19 @@
+if(NOT MOE_COREX)
+  return()
+endif()
+set(MOE_COREX_ROOT /usr/local/corex CACHE PATH "The CoreX SDK")
+set(MOE_COREX_ARCHITECTURE ivcore10 CACHE STRING "ivcore10 for BI-V100, or ivcore11")
+set(MOE_COREX_LANGUAGE cuda CACHE STRING "What follows -x: cuda for SDK 3, ivcore for later ones")
+
+# The SDK's nvcc compiles nothing, and its runtime exists only as a shared library.
+set(compiler ${MOE_COREX_ROOT}/bin/clang++)
+set(runtime ${MOE_COREX_ROOT}/lib64/libcudart.so)
+if(NOT EXISTS ${compiler} OR NOT EXISTS ${runtime})
+  moe_driver_missing(MOE_COREX "${MOE_COREX_ROOT} holds no SDK (set MOE_COREX_ROOT)")
+  return()
+endif()
+
+include(../gpu/clang_driver.cmake)
+moe_add_clang_driver(corex RUNTIME ${runtime}
+  COMPILE ${compiler} -x ${MOE_COREX_LANGUAGE} --cuda-gpu-arch=${MOE_COREX_ARCHITECTURE}
+    --cuda-path=${MOE_COREX_ROOT} --no-cuda-version-check)

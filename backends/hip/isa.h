@@ -1,0 +1,63 @@
+/* The instructions behind hip/matrix.h. The host pass and every target see all the kernels, so
+ * `in_this_pass` leaves a kernel empty where its instruction does not exist. */
+#ifndef MOE_HIP_ISA_H
+#define MOE_HIP_ISA_H
+
+#include "backends/gpu/types.h"
+
+namespace moe::amd
+{
+
+template <typename T, int Count>
+using Vector __attribute__((ext_vector_type(Count))) = T;
+
+struct MfmaIsa {
+#if defined(__gfx90a__) || defined(__gfx942__)
+    static constexpr bool in_this_pass = true;
+
+    template <typename T, typename Fragment>
+    __device__ static void multiply(float *sums, const Fragment &a, const Fragment &b)
+    {
+        using Halves = Vector<_Float16, 4>;
+        using Shorts = Vector<short, 4>;
+        Vector<float, 4> d;
+        __builtin_memcpy(&d, sums, sizeof d);
+        if constexpr (is_same<T, f16>)
+            d = __builtin_amdgcn_mfma_f32_16x16x16f16(bit_cast<Halves>(a), bit_cast<Halves>(b), d,
+                                                      0, 0, 0);
+        else
+            d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(bit_cast<Shorts>(a), bit_cast<Shorts>(b),
+                                                          d, 0, 0, 0);
+        __builtin_memcpy(sums, &d, sizeof d);
+    }
+#else
+    static constexpr bool in_this_pass = false;
+#endif
+};
+
+struct WmmaIsa {
+#ifdef __gfx1100__
+    static constexpr bool in_this_pass = true;
+
+    template <typename T, typename Fragment>
+    __device__ static void multiply(float *sums, const Fragment &a, const Fragment &b)
+    {
+        using Halves = Vector<_Float16, 16>;
+        using Shorts = Vector<short, 16>;
+        Vector<float, 8> d;
+        __builtin_memcpy(&d, sums, sizeof d);
+        if constexpr (is_same<T, f16>)
+            d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<Halves>(a), bit_cast<Halves>(b),
+                                                           d);
+        else
+            d = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Shorts>(a),
+                                                            bit_cast<Shorts>(b), d);
+        __builtin_memcpy(sums, &d, sizeof d);
+    }
+#else
+    static constexpr bool in_this_pass = false;
+#endif
+};
+
+} // namespace moe::amd
+#endif
