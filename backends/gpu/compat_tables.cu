@@ -18,12 +18,14 @@ struct TilesParams {
     int32_t *token_offs_pad, *block_pid_map;
 };
 
-/* A block makes both tables for one block size. */
+/* Blocks with one x make the same scan, for one block size, and share out the tiles. */
 __global__ void __launch_bounds__(threads) tiles_kernel(const TilesParams p)
 {
     const int shift = lesser(p.shift + int(blockIdx.x), 31);
     int32_t *starts = p.token_offs_pad + int64_t(blockIdx.x) * (p.map.experts + 1);
     int32_t *owners = p.block_pid_map + blockIdx.x * p.length;
+    const uint32_t own = blockIdx.y * threads + threadIdx.x, all = gridDim.y * threads;
+    __shared__ uint32_t firsts[threads];
     port::enter_kernel();
     uint32_t total = 0;
     for (int first = 0; first < p.map.experts; first += threads) {
@@ -31,16 +33,23 @@ __global__ void __launch_bounds__(threads) tiles_kernel(const TilesParams p)
         const uint32_t rows = expert < p.map.experts ? p.map.rows_of(expert).size() : 0;
         const uint32_t count = (rows + (1u << shift) - 1) >> shift;
         uint32_t here;
-        const uint32_t start = total + block_scan<threads>(count, &here);
+        firsts[threadIdx.x] = block_scan<threads>(count, &here);
+        if (expert < p.map.experts && blockIdx.y == 0)
+            starts[expert] = int32_t(total + firsts[threadIdx.x]);
+        __syncthreads();
+        for (int64_t tile = own; tile < here && total + tile < p.length; tile += all) {
+            uint32_t owner = 0;
+#pragma unroll
+            for (int step = threads / 2; step > 0; step /= 2)
+                owner += firsts[owner + step] <= uint32_t(tile) ? step : 0;
+            owners[total + tile] =
+                int32_t((uint32_t(tile) - firsts[owner]) << 16 | (first + owner));
+        }
         total += here;
-        if (expert < p.map.experts)
-            starts[expert] = int32_t(start);
-        for (uint32_t tile = 0; tile < count && int64_t(start) + tile < p.length; tile++)
-            owners[int64_t(start) + tile] = int32_t(tile << 16 | uint32_t(expert));
     }
-    if (threadIdx.x == 0)
+    if (own == 0)
         starts[p.map.experts] = int32_t(total);
-    for (int64_t i = int64_t(total) + threadIdx.x; i < p.length; i += threads)
+    for (int64_t i = int64_t(total) + own; i < p.length; i += all)
         owners[i] = -1;
 }
 
@@ -89,7 +98,9 @@ moe_status tiles(moe_launch *launch, const moe_tiles_desc &desc)
     const TilesParams params = {desc.map, __builtin_ctzll(uint64_t(desc.block)),
                                 desc.block_pid_map.shape[1], data_of<int32_t>(desc.token_offs_pad),
                                 data_of<int32_t>(desc.block_pid_map)};
-    return enqueue(launch, tiles_kernel, {desc.token_offs_pad.shape[0], threads}, params);
+    const int sharers = int(clamp<int64_t>(ceil_div(params.length, threads), 1, 24));
+    return enqueue(launch, tiles_kernel, {desc.token_offs_pad.shape[0], threads, 0, sharers},
+                   params);
 }
 
 moe_status blocks(moe_launch *launch, const moe_blocks_desc &desc)

@@ -69,7 +69,9 @@ struct Vectors {
     }
 };
 
-/* Element `index` of an array of any float type. It can be fp64 only where R is. */
+/* Element `index` of an array of any float type. It can be fp64 only where R is. Two loads of half
+ * the width take the place of a branch, in which a load would be waited for and overlap no other.
+ */
 template <typename R>
 __device__ inline R load_float(const void *data, moe_dtype dtype, int64_t index)
 {
@@ -77,10 +79,11 @@ __device__ inline R load_float(const void *data, moe_dtype dtype, int64_t index)
         if (dtype == MOE_F64)
             return static_cast<const double *>(data)[index];
     }
-    if (dtype == MOE_F32)
-        return static_cast<const float *>(data)[index];
-    const uint16_t bits = static_cast<const uint16_t *>(data)[index];
-    return dtype == MOE_BF16 ? widen(bf16{bits}) : widen(f16{bits});
+    const int wide = dtype == MOE_F32;
+    const uint16_t *halves = static_cast<const uint16_t *>(data) + (index << wide);
+    const uint16_t low = halves[0], high = halves[wide];
+    const float as_f16 = widen(f16{high});
+    return dtype == MOE_F16 ? as_f16 : bit_cast<float>(uint32_t(high) << 16 | low * wide);
 }
 
 template <typename R>
@@ -161,11 +164,13 @@ struct Floats : Table {
 struct Integers : Table {
     using Table::Table;
 
+    /* With no branch, as in load_float. */
     __device__ int64_t load(int64_t position) const
     {
-        if (dtype == MOE_I64)
-            return static_cast<const int64_t *>(data)[position];
-        return static_cast<const int32_t *>(data)[position];
+        const int wide = dtype == MOE_I64;
+        const int32_t *words = static_cast<const int32_t *>(data) + (position << wide);
+        const uint32_t low = words[0], high = words[wide] >> (wide ? 0 : 31);
+        return int64_t(uint64_t(high) << 32 | low);
     }
 
     /* The value, or -1 if it is outside [0,limit). */

@@ -33,34 +33,10 @@ struct Ranked {
     }
 };
 
-/* For at most PerLane * warp candidates, whose keys stay in registers. */
-template <typename K, int PerLane, typename KeyOf, typename Take>
-__device__ inline void rank_in_registers(int candidates, int wanted, KeyOf key_of, Take take)
-{
-    K keys[PerLane];
-#pragma unroll
-    for (int i = 0; i < PerLane; i++)
-        keys[i] = key_of(lesser(i * warp + lane_index(), candidates - 1)); /* loads overlap */
-#pragma unroll
-    for (int i = 0; i < PerLane; i++)
-        keys[i] = i * warp + lane_index() < candidates ? keys[i] : 0;
-    for (int j = 0; j < wanted; j++) {
-        Ranked<K> own = {0, 0};
-#pragma unroll
-        for (int i = 0; i < PerLane; i++)
-            own.offer(keys[i], i * warp + lane_index());
-        const Ranked<K> winner = own.best_of_warp();
-        take(j, winner);
-#pragma unroll
-        for (int i = 0; i < PerLane; i++)
-            keys[i] = uint32_t(i * warp + lane_index()) == winner.id ? 0 : keys[i];
-    }
-}
-
-/* For any number. A lane keeps only its best, and when that is taken the whole warp goes through
+/* A lane keeps only its best, and when that is taken the whole warp goes through
  * that lane's candidates for its next. */
 template <typename K, typename KeyOf, typename Take>
-__device__ inline void rank_in_memory(int candidates, int wanted, KeyOf key_of, Take take)
+__device__ inline void take_in_order(int candidates, int wanted, KeyOf key_of, Take take)
 {
     constexpr int in_flight = 8;
     Ranked<K> own = {0, 0};

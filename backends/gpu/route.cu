@@ -1,9 +1,7 @@
-/* Routing: a warp chooses one token's experts, lists them in shared memory, and weighs them.
- *
- * The common case, ranking by the logits alone, has kernels of its own. A bias or groups make each
- * key a computed score, and those take the general kernel. */
-#include "backends/gpu/operands.h"
+/* Routing in general: a warp chooses one token's experts, lists them in shared memory, and weighs
+ * them. top_k.cu has the kernels for the usual cases. */
 #include "backends/gpu/ranking.h"
+#include "backends/gpu/routing.h"
 #include "backends/gpu/scores.h"
 #include "backends/gpu/slots.h"
 
@@ -14,26 +12,11 @@ namespace
 
 constexpr int threads = 128;
 
-template <typename T>
-struct Params {
-    Tokens tokens;
-    Vectors<T> logits;
-    const float *bias;
-    Integers given_ids, ids;
-    Floats weights;
-    Key<Real<T>> *group_keys; /* [T][groups] */
-    Real<T> scale;
-    int experts, top_k, groups, keep_groups;
-    moe_score score;
-    bool renormalized, by_id, top_two;
-};
-
 /* The ways to choose. Each is called by every warp of the block, with null logits if it has no live
- * token. PerLane is how many logits a lane holds in registers, or 0 for any number of experts. */
-template <int PerLane>
+ * token. */
 struct ByLogits {
     template <typename T>
-    __device__ static void choose(const Params<T> &p, int64_t, const T *logits, int *chosen)
+    __device__ static void choose(const Routing<T> &p, int64_t, const T *logits, int *chosen)
     {
         using K = Key<Real<T>>;
         const auto key = [&](int expert) { return key_of(widen(logits[expert])); };
@@ -41,18 +24,14 @@ struct ByLogits {
             if (lane_index() == 0)
                 chosen[j] = int(winner.id);
         };
-        if (!logits || p.given_ids.data)
-            return;
-        if constexpr (PerLane > 0)
-            rank_in_registers<K, PerLane>(p.experts, p.top_k, key, take);
-        else
-            rank_in_memory<K>(p.experts, p.top_k, key, take);
+        if (logits && !p.given_ids.data)
+            take_in_order<K>(p.experts, p.top_k, key, take);
     }
 };
 
 struct ByScores {
     template <typename T>
-    __device__ static void choose(const Params<T> &p, int64_t token, const T *logits, int *chosen)
+    __device__ static void choose(const Routing<T> &p, int64_t token, const T *logits, int *chosen)
     {
         using R = Real<T>;
         using K = Key<R>;
@@ -85,10 +64,10 @@ struct ByScores {
 
         Ranked<K> last_kept = {0, 0};
         if (group_keys)
-            rank_in_memory<K>(
+            take_in_order<K>(
                 p.groups, p.keep_groups, [&](int group) { return group_keys[group]; },
                 [&](int, const Ranked<K> &winner) { last_kept = winner; });
-        rank_in_memory<K>(
+        take_in_order<K>(
             p.experts, p.top_k,
             [&](int expert) {
                 const uint32_t group = uint32_t(expert / size);
@@ -104,7 +83,7 @@ struct ByScores {
 };
 
 template <typename T, typename Choice>
-__global__ void __launch_bounds__(threads) route_kernel(const Params<T> p)
+__global__ void __launch_bounds__(threads) route_kernel(const Routing<T> p)
 {
     using R = Real<T>;
     const int64_t token = warp_in_grid();
@@ -146,31 +125,12 @@ moe_status run(moe_launch *launch, const moe_route_desc &desc)
 {
     const Device &device = device_of(launch);
     const bool given = present(desc.given_ids);
-    const Params<T> params = {{desc.live_tokens, desc.logits.shape[0]},
-                              desc.logits,
-                              data_of<float>(desc.bias),
-                              desc.given_ids,
-                              desc.ids,
-                              desc.weights,
-                              scratch_of<Key<Real<T>>>(launch),
-                              Real<T>(desc.scale),
-                              int(desc.logits.shape[1]),
-                              int(desc.ids.shape[1]),
-                              desc.groups,
-                              desc.keep_groups,
-                              desc.score,
-                              desc.weighting == MOE_WEIGHTS_RENORMALIZED,
-                              desc.order == MOE_ORDER_ID && !given,
-                              desc.group_score == MOE_GROUP_TOP2};
+    const Routing<T> params(launch, desc);
     Grid grid = grid_of_warps(device, desc.logits.shape[0], threads);
     grid.shared_bytes = given ? 0 : threads / device.warp * params.top_k * int(sizeof(int));
     const bool scored = !given && (present(desc.bias) || desc.groups > 1);
-    return enqueue(launch,
-                   scored                              ? route_kernel<T, ByScores>
-                   : params.experts <= 4 * device.warp ? route_kernel<T, ByLogits<4>>
-                   : params.experts <= 8 * device.warp ? route_kernel<T, ByLogits<8>>
-                                                       : route_kernel<T, ByLogits<0>>,
-                   grid, params);
+    return enqueue(launch, scored ? route_kernel<T, ByScores> : route_kernel<T, ByLogits>, grid,
+                   params);
 }
 
 } // namespace
@@ -183,6 +143,8 @@ int64_t route_scratch(const moe_route_desc &desc)
 
 moe_status route(moe_launch *launch, const moe_route_desc &desc)
 {
+    if (top_k_accepts(device_of(launch), desc))
+        return top_k(launch, desc);
     return with_type(desc.logits.dtype,
                      [&](auto type) { return run<decltype(type)>(launch, desc); });
 }

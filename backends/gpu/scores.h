@@ -29,6 +29,11 @@ struct Scores {
         return term(z, &slope) / total;
     }
 
+    __device__ R total_of(R sum_of_terms) const
+    {
+        return sum_of_terms + (score == MOE_SCORE_SOFTMAX ? R(0) : R(1e-20));
+    }
+
     /* Makes the scores of the experts id_of(0..count) sum to 1. A negative id is absent. */
     template <typename T, typename IdOf>
     __device__ void normalize(const T *logits, int count, IdOf id_of)
@@ -50,7 +55,7 @@ struct Scores {
             if (id >= 0)
                 sum += term(widen(logits[id]), &slope);
         }
-        total = warp_sum(sum) + (score == MOE_SCORE_SOFTMAX ? R(0) : R(1e-20));
+        total = total_of(warp_sum(sum));
     }
 
     template <typename T>

@@ -1,5 +1,6 @@
 /* How the kernels that stream vectors share them out: a warp takes one segment of one vector, a
- * chunk to each lane. Even a single token then spreads over many warps. */
+ * chunk to each lane, or a few that lie a warp's width apart. Even a single token then spreads over
+ * many warps. */
 #ifndef MOE_GPU_SEGMENTS_H
 #define MOE_GPU_SEGMENTS_H
 
@@ -17,9 +18,9 @@ struct Segments {
     int per_vector;
 
     Segments() = default;
-    Segments(const Device &device, int64_t vector_count, int64_t vector_width)
+    Segments(const Device &device, int64_t vector_count, int64_t vector_width, int chunks = 1)
         : vectors(vector_count), width(int(vector_width)),
-          per_vector(ceil_div(width, device.warp * chunk_size))
+          per_vector(ceil_div(width, device.warp * chunks * chunk_size))
     {
     }
 
@@ -29,12 +30,12 @@ struct Segments {
     }
 
     /* The caller's vector, which may be past the last, and its column, which may be too. */
-    __device__ int64_t locate(int *column) const
+    __device__ int64_t locate(int *column, int chunks = 1) const
     {
         const int64_t index = warp_in_grid();
         const int64_t vector =
             index >> 32 ? index / per_vector : uint32_t(index) / uint32_t(per_vector);
-        *column = (int(index - vector * per_vector) * warp + lane_index()) * chunk_size;
+        *column = (int(index - vector * per_vector) * chunks * warp + lane_index()) * chunk_size;
         return vector;
     }
 };

@@ -17,19 +17,41 @@ constexpr int window = threads;
 constexpr int count_window = 8192;
 
 struct Params : Sort {
-    int64_t run; /* the slots of a block: a multiple of `threads` */
+    unsigned run; /* the slots of a block: a multiple of `threads` */
 };
 
-/* A slot's expert, or -1. */
-__device__ int expert_of(const Params &p, int64_t slot, int live_slots)
+/* Calls use(slot, expert) for the run of the calling warp, a slot to each lane at a time. The
+ * expert is -1 if the slot is absent, or past the last. */
+template <typename Use>
+__device__ void each_slot(const Params &p, int live_slots, Use use)
 {
-    if (slot >= live_slots)
-        return -1;
-    const int id = int(p.ids.load_below(p.ids.at_slot(int(slot)), p.id_limit));
-    if (id < 0 || !p.expert_map)
-        return id;
-    const int expert = p.expert_map[id];
-    return unsigned(expert) < unsigned(p.experts) ? expert : -1;
+    constexpr int in_flight = 4;
+    const unsigned length = p.run / (threads / warp), last = p.slots - 1;
+    const unsigned start = blockIdx.x * p.run + warp_in_block() * length;
+    const unsigned end = lesser(start + length, last + 1);
+    for (unsigned first = start; first < end; first += in_flight * warp) {
+        int64_t positions[in_flight];
+        int experts[in_flight];
+#pragma unroll
+        for (int i = 0; i < in_flight; i++)
+            positions[i] = p.ids.at_slot(int(lesser(first + i * warp + lane_index(), last)));
+#pragma unroll
+        for (int i = 0; i < in_flight; i++)
+            experts[i] = int(p.ids.load_below(positions[i], p.id_limit));
+#pragma unroll
+        for (int i = 0; i < in_flight; i++) {
+            if (p.expert_map && experts[i] >= 0)
+                experts[i] = p.expert_map[experts[i]];
+        }
+#pragma unroll
+        for (int i = 0; i < in_flight; i++) {
+            const unsigned slot = first + i * warp + lane_index();
+            const bool present =
+                slot < unsigned(live_slots) && unsigned(experts[i]) < unsigned(p.experts);
+            if (first + i * warp < end)
+                use(slot, present ? experts[i] : -1);
+        }
+    }
 }
 
 __global__ void __launch_bounds__(threads) count_kernel(const Params p)
@@ -40,23 +62,21 @@ __global__ void __launch_bounds__(threads) count_kernel(const Params p)
         counts[e] = 0;
     __syncthreads();
     port::enter_kernel();
-    const int live_slots = p.tokens.live() * p.ids.columns;
-    for (int64_t i = threadIdx.x; i < p.run; i += threads) {
-        const unsigned e = expert_of(p, blockIdx.x * p.run + i, live_slots) - first;
-        if (e < unsigned(size))
-            atomicAdd(counts + e, 1);
-    }
+    each_slot(p, p.tokens.live() * p.ids.columns, [&](unsigned, int expert) {
+        if (unsigned(expert - first) < unsigned(size))
+            atomicAdd(counts + expert - first, 1);
+    });
     __syncthreads();
     for (int e = threadIdx.x; e < size; e += threads)
         p.histograms[int64_t(blockIdx.x) * p.experts + first + e] = counts[e];
 }
 
-/* The lanes whose value, which is below `limit`, equals the caller's, among those that take part.
- */
-__device__ LaneMask match(unsigned value, unsigned limit, bool takes_part)
+/* The lanes whose place in the window is the caller's, among those that take part. */
+__device__ LaneMask match(unsigned value, bool takes_part)
 {
     LaneMask same = port::ballot(takes_part);
-    for (unsigned bit = 1; bit < limit; bit *= 2) {
+#pragma unroll
+    for (unsigned bit = 1; bit < window; bit *= 2) {
         const LaneMask set = port::ballot(value & bit);
         same &= value & bit ? set : ~set;
     }
@@ -74,30 +94,34 @@ struct Window {
 /* Several threads share an expert's column of the histograms where there are threads to spare. */
 __device__ void add_histograms(const Params &p, int first, int size, Window *w)
 {
+    constexpr int in_flight = 16;
     const int sharers = threads / size, e = threadIdx.x % size;
     if (int(threadIdx.x) >= sharers * size)
         return;
     int before = 0, demand = 0;
-#pragma unroll 16
-    for (unsigned block = threadIdx.x / size; block < gridDim.x; block += sharers) {
-        const int count = p.histograms[int64_t(block) * p.experts + first + e];
-        demand += count;
-        before += block < blockIdx.x ? count : 0;
+    const int32_t *column = p.histograms + first + e;
+    for (unsigned block = threadIdx.x / size; block < gridDim.x; block += in_flight * sharers) {
+        int counts[in_flight];
+#pragma unroll
+        for (int i = 0; i < in_flight; i++)
+            counts[i] = column[lesser(block + i * sharers, gridDim.x - 1) * p.experts];
+#pragma unroll
+        for (int i = 0; i < in_flight; i++) {
+            demand += block + i * sharers < gridDim.x ? counts[i] : 0;
+            before += block + i * sharers < blockIdx.x ? counts[i] : 0;
+        }
     }
     atomicAdd(w->before + e, before);
     atomicAdd(w->demand + e, demand);
 }
 
-/* Gives rows to the slots, from `start` on, of the calling warp. */
-__device__ void place_slots(const Params &p, int64_t start, int live_slots, int first, int size,
-                            Window *w)
+/* Gives rows to the slots of the calling warp. */
+__device__ void place_slots(const Params &p, int live_slots, int first, int size, Window *w)
 {
-    for (int64_t i = 0; i < p.run / (threads / warp) && start + i < p.slots; i += warp) {
-        const int64_t slot = start + i + lane_index();
-        const int expert = expert_of(p, slot, live_slots);
+    each_slot(p, live_slots, [&](unsigned slot, int expert) {
         const unsigned e = expert - first;
         const bool here = e < unsigned(size);
-        const LaneMask same = match(e, size, here);
+        const LaneMask same = match(e, here);
         const int leader = here ? first_lane(same) : lane_index();
         int position = 0;
         if (here && leader == lane_index())
@@ -111,17 +135,16 @@ __device__ void place_slots(const Params &p, int64_t start, int live_slots, int 
             row = (p.padded ? expert * p.capacity : w->first_row[e]) + position;
             p.row_to_slot[row] = int(slot);
         }
-        if (p.slot_to_row && (here || (expert < 0 && first == 0 && slot < p.slots)))
+        if (p.slot_to_row && (here || (expert < 0 && first == 0 && slot < unsigned(p.slots))))
             p.slot_to_row[slot] = row;
-    }
+    });
 }
 
-__global__ void __launch_bounds__(threads) place_kernel(const Params p)
+__global__ void __launch_bounds__(threads, 1) place_kernel(const Params p)
 {
     constexpr int warps = threads / warp;
     __shared__ Window w;
     const int own = threadIdx.x;
-    const int64_t start = blockIdx.x * p.run + warp_in_block() * (p.run / warps);
     const int64_t in_grid = int64_t(blockIdx.x) * threads + own, all = int64_t(gridDim.x) * threads;
     port::enter_kernel();
     const int live_slots = p.tokens.live() * p.ids.columns;
@@ -129,7 +152,6 @@ __global__ void __launch_bounds__(threads) place_kernel(const Params p)
     int rows = 0, dropped = 0;
     for (int first = 0; first < p.experts; first += window) {
         const int size = lesser(window, p.experts - first);
-        const int first_expert = expert_of(p, start + lane_index(), live_slots);
         if (own < size) {
             for (int i = 0; i < warps; i++)
                 w.next[i][own] = 0;
@@ -138,12 +160,10 @@ __global__ void __launch_bounds__(threads) place_kernel(const Params p)
         __syncthreads();
         if (gridDim.x > 1)
             add_histograms(p, first, size, &w);
-        for (int64_t i = lane_index(); i < p.run / warps; i += warp) {
-            const unsigned e =
-                (i < warp ? first_expert : expert_of(p, start + i, live_slots)) - first;
-            if (e < unsigned(size))
-                atomicAdd(&w.next[warp_in_block()][e], 1);
-        }
+        each_slot(p, live_slots, [&](unsigned, int expert) {
+            if (unsigned(expert - first) < unsigned(size))
+                atomicAdd(&w.next[warp_in_block()][expert - first], 1);
+        });
         __syncthreads();
 
         int demand = 0;
@@ -171,7 +191,7 @@ __global__ void __launch_bounds__(threads) place_kernel(const Params p)
         }
         __syncthreads();
 
-        place_slots(p, start, live_slots, first, size, &w);
+        place_slots(p, live_slots, first, size, &w);
         for (int64_t i = in_grid; p.padded && i < int64_t(size) * p.capacity; i += all) {
             if (int(i) % p.capacity >= w.demand[int(i) / p.capacity])
                 p.row_to_slot[first * p.capacity + i] = -1;
@@ -196,7 +216,7 @@ int blocks_of(int64_t slots, int experts)
 {
     if (slots <= 4 * threads)
         return 1;
-    return int(lesser<int64_t>(ceil_div(slots, threads), clamp(98304 / experts, 8, 128)));
+    return int(lesser<int64_t>(ceil_div(slots, threads), clamp(49152 / experts, 8, 128)));
 }
 
 } // namespace
@@ -212,7 +232,7 @@ moe_status sort_slots(moe_launch *launch, const Sort &sort)
     const int64_t run =
         ceil_div(int64_t(sort.slots), blocks_of(sort.slots, sort.experts) * threads) * threads;
     const int64_t blocks = ceil_div(int64_t(sort.slots), run);
-    const Params params = {sort, run};
+    const Params params = {sort, unsigned(run)};
     moe_status status = MOE_OK;
     if (blocks > 1)
         status = enqueue(launch, count_kernel,

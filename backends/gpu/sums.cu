@@ -22,10 +22,12 @@ struct DotParams {
     int width;
 };
 
-template <typename T>
+/* `Alike` says that both operands are whole chunks of T. */
+template <typename T, bool Alike>
 __global__ void __launch_bounds__(threads) row_dot_kernel(const DotParams<T> p)
 {
     using R = Real<T>;
+    constexpr int in_flight = Alike ? 8 / sizeof(T) : 1, step = warp * chunk_size;
     port::enter_kernel();
     if (warp_in_grid() >= p.map.rows)
         return;
@@ -35,11 +37,25 @@ __global__ void __launch_bounds__(threads) row_dot_kernel(const DotParams<T> p)
         const T *left = p.left[p.map.place(p.left_at, row, slot)];
         const int right =
             p.right_at == MOE_AT_EXPERT ? p.map.expert_of(row) : p.map.place(p.right_at, row, slot);
-        for (int column = lane_index() * chunk_size; column < p.width;
-             column += warp * chunk_size) {
-            const StoredChunk<T> pending = fetch_chunk(left + column, p.width - column);
-            dot =
-                load_chunk<R>(p.right, right, column, p.width - column).dot(pending.widened(), dot);
+        for (int first = lane_index() * chunk_size; first < p.width; first += in_flight * step) {
+            StoredChunk<T> ones[in_flight] = {}, others[in_flight] = {};
+#pragma unroll
+            for (int i = 0; i < in_flight; i++) {
+                const int column = first + i * step;
+                if (column < p.width)
+                    ones[i] = fetch_chunk<Alike>(left + column, p.width - column);
+                if (column < p.width && Alike)
+                    others[i] = fetch_chunk<true>(static_cast<const T *>(p.right.data) +
+                                                      p.right.at(right, 0) + column,
+                                                  chunk_size);
+            }
+#pragma unroll
+            for (int i = 0; i < in_flight; i++) {
+                const Chunk<R> other = Alike
+                                           ? others[i].widened()
+                                           : load_chunk<R>(p.right, right, first, p.width - first);
+                dot = other.dot(ones[i].widened(), dot);
+            }
         }
         dot = warp_sum(dot) + p.addend.load_slot(slot, R(0));
     }
@@ -74,26 +90,37 @@ __global__ void __launch_bounds__(threads) column_sum_kernel(const SumParams<T> 
     const int column = first_column + within;
     port::enter_kernel();
     const Span rows = p.map.rows_of(expert).part(blockIdx.y, gridDim.y);
+    const bool needs_slots = p.map.row_to_slot && (p.in_at != MOE_AT_ROW || p.scale.data);
 
     Chunk<R> sum = {};
     for (int64_t first = rows.begin + level; first < rows.end; first += in_flight * sum_depth) {
-        int slot[in_flight];
+        int slots[in_flight];
+        int64_t weight_at[in_flight];
+        R weights[in_flight];
         StoredChunk<T> loaded[in_flight] = {};
+        const auto row = [&](int i) {
+            return int(lesser<int64_t>(first + i * sum_depth, rows.end - 1));
+        };
+#pragma unroll
+        for (int i = 0; i < in_flight; i++)
+            slots[i] = needs_slots ? p.map.row_to_slot[row(i)] : row(i);
 #pragma unroll
         for (int i = 0; i < in_flight; i++) {
-            const int64_t row = first + i * sum_depth;
-            slot[i] = row < rows.end ? p.map.slot_of(int(row)) : -1;
+            const int slot = clamp(slots[i], 0, p.map.rows - 1);
+            weight_at[i] = p.scale.at_slot(slot);
+            weights[i] = 1;
+            if (first + i * sum_depth < rows.end)
+                loaded[i] = fetch_chunk(p.in[p.map.place(p.in_at, row(i), slot)] + column,
+                                        p.width - column);
         }
+        if (p.scale.data) {
 #pragma unroll
-        for (int i = 0; i < in_flight; i++) {
-            if (slot[i] >= 0)
-                loaded[i] = fetch_chunk(
-                    p.in[p.map.place(p.in_at, int(first) + i * sum_depth, slot[i])] + column,
-                    p.width - column);
+            for (int i = 0; i < in_flight; i++)
+                weights[i] = load_float<R>(p.scale.data, p.scale.dtype, weight_at[i]);
         }
 #pragma unroll
         for (int i = 0; i < in_flight; i++)
-            sum.add(loaded[i].widened(), slot[i] < 0 ? 0 : p.scale.load_slot(slot[i], R(1)));
+            sum.add(loaded[i].widened(), first + i * sum_depth < rows.end ? weights[i] : 0);
     }
 #pragma unroll
     for (int i = 0; i < chunk_size; i++)
@@ -124,12 +151,14 @@ int splits_of(const Device &device, const moe_column_sum_desc &desc)
 
 moe_status row_dot(moe_launch *launch, const moe_row_dot_desc &desc)
 {
+    const bool alike = desc.right.dtype == desc.left.dtype && in_whole_chunks(desc.left) &&
+                       in_whole_chunks(desc.right);
     return with_type(desc.left.dtype, [&](auto type) {
         using T = decltype(type);
         const DotParams<T> params = {
             desc.map,   desc.left_at, desc.right_at, desc.left,
             desc.right, desc.addend,  desc.out,      int(desc.left.shape[1])};
-        return enqueue(launch, row_dot_kernel<T>,
+        return enqueue(launch, alike ? row_dot_kernel<T, true> : row_dot_kernel<T, false>,
                        grid_of_warps(device_of(launch), desc.map.rows, threads), params);
     });
 }

@@ -53,31 +53,34 @@ template <typename T>
 __device__ inline T warp_sum(T value, int lanes = warp)
 {
 #pragma unroll
-    for (int mask = lanes / 2; mask > 0; mask /= 2)
-        value += port::shuffle_xor(value, mask);
+    for (int mask = warp / 2; mask > 0; mask /= 2) {
+        if (mask < lanes)
+            value += port::shuffle_xor(value, mask);
+    }
     return value;
 }
 
-/* For unsigned keys. */
+/* Likewise, for unsigned keys. */
 template <typename T>
-__device__ inline T warp_max(T value)
+__device__ inline T warp_max(T value, int lanes = warp)
 {
+#ifdef MOE_PORT_HAS_WARP_MAX
+    if constexpr (is_same<T, uint32_t>) {
+        if (lanes == warp)
+            return port::warp_max(value);
+    }
+#endif
 #pragma unroll
-    for (int mask = warp / 2; mask > 0; mask /= 2)
-        value = greater(value, port::shuffle_xor(value, mask));
+    for (int mask = warp / 2; mask > 0; mask /= 2) {
+        if (mask < lanes)
+            value = greater(value, port::shuffle_xor(value, mask));
+    }
     return value;
 }
 
-#ifdef MOE_PORT_HAS_WARP_MAX
-__device__ inline uint32_t warp_max(uint32_t value)
+__device__ inline uint32_t warp_min(uint32_t value, int lanes = warp)
 {
-    return port::warp_max(value);
-}
-#endif
-
-__device__ inline uint32_t warp_min(uint32_t value)
-{
-    return ~warp_max(~value);
+    return ~warp_max(~value, lanes);
 }
 
 /* Returns the sum over the threads before the caller, and puts the block's in *total. */
