@@ -15,6 +15,7 @@ option(MOE_WERROR "Treat warnings as errors" OFF)
 moe_driver_option(MOE_CUDA "the CUDA driver")
 moe_driver_option(MOE_HIP "the HIP driver")
 moe_driver_option(MOE_COREX "the CoreX driver")
+moe_driver_option(MOE_OPENCL "the OpenCL driver")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -34,6 +35,7 @@ add_subdirectory(backends/cpu)
 add_subdirectory(backends/cuda)
 add_subdirectory(backends/hip)
 add_subdirectory(backends/corex)
+add_subdirectory(backends/opencl)
 
 # The program carries the conformance suite, so these three are built with or without MOE_TESTS.
 add_subdirectory(tests/reference)

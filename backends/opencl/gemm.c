@@ -1,0 +1,91 @@
+/* The two GEMMs: the choice of a kernel and of its tile. */
+#include "backends/opencl/slots.h"
+
+/* A decoding kernel reads the weight again for each row, so it is for experts with about one. */
+enum { DECODE_ROWS = 4 };
+
+/* Whether a kernel can read aligned quads along one dimension. */
+static bool in_quads(const moe_tensor *t, int along)
+{
+    bool aligned = t->stride[along] == 1 && t->offset % (4 * bytes_of(t->dtype)) == 0;
+    for (int i = 0; i < t->rank; i++)
+        aligned = aligned && (i == along || t->shape[i] == 1 || t->stride[i] % 4 == 0);
+    return aligned;
+}
+
+/* The large tile is quicker when it is mostly full and there are enough to go round. fp64 would
+ * not fit its registers. */
+static int32_t tile_for(const job *j, moe_dtype dtype, int64_t experts, int64_t height,
+                        int64_t width)
+{
+    const int64_t tiles = experts * ceil_div(height, 128) * ceil_div(width, 128);
+    const bool large =
+        dtype != MOE_F64 && lesser(height, width) > 64 && tiles >= j->device->compute_units;
+    return large ? 128 : 64;
+}
+
+static bool decodes(const moe_row_gemm_desc *desc)
+{
+    return !(desc->head.flags & MOE_BATCH_INVARIANT) &&
+           desc->map.rows <= lesser(MOE_MAX_IDS, DECODE_ROWS * (int64_t)desc->map.experts);
+}
+
+static moe_tensor columns(moe_tensor vectors, int64_t first, int64_t count)
+{
+    vectors.offset += first * bytes_of(vectors.dtype);
+    vectors.shape[1] = count;
+    return vectors;
+}
+
+/* The product with one weight, which makes the columns from `first` on. */
+static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor *weight,
+                        const moe_tensor *biases, int64_t first)
+{
+    const moe_row_map *map = &desc->map;
+    const int64_t width = weight->shape[1];
+    const moe_tensor addend = columns(desc->addend, first, width);
+    const moe_tensor out = columns(desc->out, first, width);
+    const bool along_depth = weight->stride[2] == 1 || weight->stride[1] != 1;
+    variant program = {"decode", desc->in.dtype, 0};
+    const char *name = along_depth ? "decode_along" : "decode_across";
+    int64_t groups = map->rows * ceil_div(width, along_depth ? ALONG_COLUMNS : ACROSS_COLUMNS);
+    if (!decodes(desc)) {
+        name = program.source = "row_gemm";
+        program.tile = tile_for(j, desc->in.dtype, map->experts, map->rows / map->experts, width);
+        groups = (map->rows / program.tile + map->experts) * ceil_div(width, program.tile);
+    }
+    LAUNCH(j, program, name, groups, MAP(*map), TENSOR(map->ids), TENSOR(desc->in), TENSOR(*weight),
+           TENSOR(*biases), TENSOR(addend), TENSOR(desc->scale), TENSOR(out), INT(desc->in_at),
+           INT(desc->out_at), INT(along_depth),
+           INT(in_quads(&desc->in, 1) && in_quads(weight, along_depth ? 2 : 1)));
+}
+
+void row_gemm(job *j, const moe_row_gemm_desc *desc)
+{
+    if (desc->weight.dtype != desc->in.dtype ||
+        (desc->head.extras & MOE_EXTRA_IDS && !decodes(desc))) {
+        j->answer.kernel = NULL;
+        return;
+    }
+    if (decodes(desc))
+        j->answer.kernel = "portable/decode";
+    row_product(j, desc, &desc->weight, &desc->bias, 0);
+    if (desc->head.extras & MOE_EXTRA_JOIN_OUT)
+        row_product(j, desc, &desc->weight2, &desc->bias2, desc->weight.shape[1]);
+}
+
+void reduce_gemm(job *j, const moe_reduce_gemm_desc *desc)
+{
+    /* The kernel's stores are neighbours along its right operand. */
+    const bool turned = desc->out.stride[1] < desc->out.stride[2];
+    const moe_tensor out = turned ? moe_tensor_transpose(desc->out) : desc->out;
+    const int32_t tile = tile_for(j, desc->left.dtype, out.shape[0], out.shape[1], out.shape[2]);
+    const variant program = {"reduce_gemm", desc->left.dtype, tile};
+    LAUNCH(j, program, "reduce_gemm",
+           out.shape[0] * ceil_div(out.shape[1], tile) * ceil_div(out.shape[2], tile),
+           MAP(desc->map), TENSOR(*(turned ? &desc->right : &desc->left)),
+           TENSOR(*(turned ? &desc->left : &desc->right)), TENSOR(out),
+           INT(turned ? desc->right_at : desc->left_at),
+           INT(turned ? desc->left_at : desc->right_at), INT(desc->accumulate),
+           INT(in_quads(&desc->left, 1) && in_quads(&desc->right, 1)));
+}

@@ -1,0 +1,85 @@
+/* The work of one descriptor: its scratch and its launches. `query` runs the same code with no
+ * launch, so that the scratch asked for cannot drift from its use. */
+#ifndef MOE_OPENCL_JOB_H
+#define MOE_OPENCL_JOB_H
+
+#include "backends/opencl/programs.h"
+#include "backends/opencl/shared.h"
+
+#include <stdbool.h>
+
+typedef struct job {
+    device *device;
+    moe_launch *launch; /* null in a query */
+    moe_answer answer;  /* its kernel is null if the descriptor is declined */
+    moe_status status;  /* after a failure nothing more is launched */
+} job;
+
+/* One of a kernel's parameters, as TENSOR, MAP or a number declares it. */
+typedef struct argument {
+    enum {
+        ARGUMENT_END,
+        ARGUMENT_TENSOR,
+        ARGUMENT_MAP,
+        ARGUMENT_INT,
+        ARGUMENT_LONG,
+        ARGUMENT_REAL
+    } kind;
+    union {
+        const moe_tensor *tensor;
+        const moe_row_map *map;
+        int64_t integer;
+        double real;
+    };
+} argument;
+
+#define TENSOR(value) ((argument){ARGUMENT_TENSOR, .tensor = &(value)})
+#define MAP(value) ((argument){ARGUMENT_MAP, .map = &(value)})
+#define INT(value) ((argument){ARGUMENT_INT, .integer = (value)})
+#define LONG(value) ((argument){ARGUMENT_LONG, .integer = (value)})
+#define REAL(value) ((argument){ARGUMENT_REAL, .real = (value)})
+
+#define LAUNCH(job, variant, name, groups, ...)                                                    \
+    job_launch(job, variant, name, groups, (const argument[]){__VA_ARGS__, {0}})
+
+void job_launch(job *j, variant program, const char *name, int64_t groups,
+                const argument *arguments);
+
+/* A dense tensor in the scratch. */
+moe_tensor job_take(job *j, moe_dtype dtype, int64_t rows, int64_t columns);
+
+extern const moe_tensor absent;
+
+static inline int64_t ceil_div(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
+static inline int64_t lesser(int64_t a, int64_t b)
+{
+    return a < b ? a : b;
+}
+
+static inline int64_t greater(int64_t a, int64_t b)
+{
+    return a > b ? a : b;
+}
+
+static inline int64_t bytes_of(moe_dtype dtype)
+{
+    return dtype == MOE_F64 || dtype == MOE_I64 ? 8 : dtype == MOE_F16 || dtype == MOE_BF16 ? 2 : 4;
+}
+
+/* A program that reads its tensors' types at run time, and computes in `dtype`'s real type. */
+static inline variant in_real(const char *name, moe_dtype dtype)
+{
+    return (variant){name, dtype == MOE_F64 ? MOE_F64 : MOE_F32, 0};
+}
+
+/* The work-groups of a kernel that takes a segment of a vector each. */
+static inline int64_t segments(int64_t vectors, int64_t width)
+{
+    return vectors * ceil_div(width, SEGMENT);
+}
+
+#endif

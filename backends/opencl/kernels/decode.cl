@@ -1,0 +1,82 @@
+/* The row GEMM for a few rows, where the work is reading weights. A work-group makes some columns
+ * of one row, its items sharing the depth. There is a kernel for each way that a weight can lie. */
+#include "backends/opencl/kernels/row_product.h"
+
+#define LANES (GEMM_ITEMS / ALONG_COLUMNS)
+#define LEVELS (GEMM_ITEMS / (ACROSS_COLUMNS / 4))
+
+/* Row i, or by ids slot i. Its expert is negative if there is none. */
+FUNCTION row_info find_row(const row_product *p, int i)
+{
+    row_info r = {-1, i, i};
+    if (p->ids.dtype) {
+        r.row = p->map.slot_to_row ? p->map.slot_to_row[i] : i;
+        if (r.row >= 0 && r.row < p->map.rows)
+            r.expert = load_below(p->ids, at_slot(p->ids, i), p->map.experts);
+    } else if (row_exists(p->map, i)) {
+        r.expert = expert_of(p->map, i);
+        r.slot = slot_of(p->map, i);
+    }
+    return r;
+}
+
+KERNEL(GEMM_ITEMS) void decode_along(ROW_PRODUCT)
+{
+    local real parts[ALONG_COLUMNS][LANES + 1];
+    OPEN_ROW_PRODUCT;
+    /* Rows vary fastest, so that those of one expert meet its weights in the cache. */
+    const row_info r = find_row(&p, group_index() % map.rows);
+    const int corner = group_index() / map.rows * ALONG_COLUMNS, line = item_index() / LANES;
+    real4 sum = 0;
+    if (r.expert >= 0 && corner + line < out.columns) {
+        global const storage *x = input_of(&p, r);
+        global const storage *w = elements(weight) + at(weight, r.expert, corner + line);
+        int d = item_index() % LANES * 4;
+#pragma unroll 4
+        for (const int end = packed ? in.columns - 3 : 0; d < end; d += 4 * LANES)
+            sum += widen(load_quad(x + d, 1, 4, true)) * widen(load_quad(w + d, 1, 4, true));
+        for (; d < in.columns; d += 4 * LANES)
+            sum +=
+                widen(load_quad(x + d, 1, in.columns - d, false)) *
+                widen(load_quad(w + d * weight.stride[2], weight.stride[2], in.columns - d, false));
+    }
+    parts[line][item_index() % LANES] = sum.x + sum.y + sum.z + sum.w;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (r.expert >= 0 && item_index() < ALONG_COLUMNS) {
+        real total = 0;
+        for (int i = 0; i < LANES; i++)
+            total += parts[item_index()][i];
+        finish(&p, r, load_weight(scale, r.slot), corner + item_index(), total);
+    }
+}
+
+KERNEL(GEMM_ITEMS) void decode_across(ROW_PRODUCT)
+{
+    local real parts[LEVELS][ACROSS_COLUMNS];
+    OPEN_ROW_PRODUCT;
+    const row_info r = find_row(&p, group_index() % map.rows);
+    const int corner = group_index() / map.rows * ACROSS_COLUMNS;
+    const int level = item_index() / (ACROSS_COLUMNS / 4),
+              within = item_index() % (ACROSS_COLUMNS / 4);
+    const int count = out.columns - corner - 4 * within;
+    real4 sum = 0;
+    if (r.expert >= 0 && count > 0) {
+        global const storage *x = input_of(&p, r);
+        global const storage *w = elements(weight) + at(weight, r.expert, corner + 4 * within);
+        int d = level;
+#pragma unroll 8
+        for (const int end = packed && count >= 4 ? in.columns : 0; d < end; d += LEVELS)
+            sum += widen((quad)x[d]).x * widen(load_quad(w + d * weight.stride[2], 1, 4, true));
+        for (; d < in.columns; d += LEVELS)
+            sum +=
+                widen((quad)x[d]).x * widen(load_quad(w + d * weight.stride[2], 1, count, false));
+    }
+    vstore4(sum, within, parts[level]);
+    barrier(CLK_LOCAL_MEM_FENCE);
+    if (r.expert >= 0 && item_index() < ACROSS_COLUMNS) {
+        real total = 0;
+        for (int i = 0; i < LEVELS; i++)
+            total += parts[i][item_index()];
+        finish(&p, r, load_weight(scale, r.slot), corner + item_index(), total);
+    }
+}
