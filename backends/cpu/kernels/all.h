@@ -2,7 +2,7 @@
  * including this, a tier defines:
  *
  *   moe_real, vec, LANES     the type of its sums, and a vector of LANES of them
- *   TILE_ROWS                how many rows of two vectors fit in its registers, at most 12
+ *   TILE_ROWS, TILE_VECTORS  the sums that fit in its registers; 2 or 4 vectors
  *   real_fma, vec_fma        a * b + c, rounded alike
  *   vec_load_bf16 and _f16, vec_store_bf16 and _f16, vec_transpose
  *   TIER, TIER_KERNELS       its name, and the name of the table to define */

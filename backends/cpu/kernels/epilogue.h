@@ -46,9 +46,9 @@ static inline int64_t count_units(const moe_row_gemm_desc *desc)
     return host_divide_up(desc->weight.shape[1], OUTPUT_UNIT);
 }
 
-static void finish_gradient(const row_job *job, const moe_activation_grad_desc *gradient,
-                            const part *of, entry at, const moe_real *sums)
+static void finish_gradient(const row_job *job, const part *of, entry at, const moe_real *sums)
 {
+    const moe_activation_grad_desc *gradient = &job->gradient;
     const moe_real weight = (moe_real)host_slot_weight(&job->desc->scale, at.slot);
     for (int64_t first = 0; first < of->count; first += OUTPUT_UNIT) {
         const moe_real dot =
@@ -62,11 +62,6 @@ static void finish_gradient(const row_job *job, const moe_activation_grad_desc *
 static void finish_rows(const row_job *job, const row_task *task, moe_real *sums, int64_t stride)
 {
     const moe_row_gemm_desc *desc = job->desc;
-    const moe_activation_grad_desc gradient = {.act = desc->act,
-                                               .z = desc->z,
-                                               .d_z = desc->out,
-                                               .scaled_a = desc->scaled_a,
-                                               .d_scale = desc->d_scale};
     for (int64_t i = 0; i < task->band.rows; i++, sums += stride) {
         const entry at = entry_of(job, task->band.first + i);
         for (const part *of = task->part; of < task->part + task->parts; of++) {
@@ -78,7 +73,7 @@ static void finish_rows(const row_job *job, const row_task *task, moe_real *sums
         if (has_extra(desc, MOE_EXTRA_ACTIVATION)) {
             finish_activation(desc, task, at.row, sums);
         } else if (has_extra(desc, MOE_EXTRA_GRADIENT)) {
-            finish_gradient(job, &gradient, task->part, at, sums);
+            finish_gradient(job, task->part, at, sums);
         } else {
             if (desc->scale.dtype)
                 span_scale(sums, (moe_real)host_slot_weight(&desc->scale, at.slot),
@@ -86,6 +81,40 @@ static void finish_rows(const row_job *job, const row_task *task, moe_real *sums
             span_store(&desc->out, host_map_place(&desc->map, desc->out_at, at.row, at.slot),
                        task->part->joined_first, sums, task->part->count);
         }
+    }
+}
+
+static void foresee_span(prefetch_queue *queue, const moe_tensor *vectors, int64_t line,
+                         int64_t first, int64_t count)
+{
+    if (vectors->dtype)
+        prefetch_later(queue, host_at(vectors, line, first), count * host_bytes(vectors->dtype));
+}
+
+/* The part of z, or of its gradient, behind a span of the activation's outputs. */
+static void foresee_gates(prefetch_queue *queue, moe_gating gating, const moe_tensor *z,
+                          int64_t row, int64_t first, int64_t count)
+{
+    const int64_t together = gating == MOE_GATE_INTERLEAVED ? 2 : 1;
+    foresee_span(queue, z, row, together * first, together * count);
+    if (gating == MOE_GATE_HALVES)
+        foresee_span(queue, z, row, z->shape[1] / 2 + first, count);
+}
+
+/* Queues the rows that finish_rows will write, and those of z that it will read. */
+static void foresee_rows(const row_job *job, const row_task *task, prefetch_queue *queue)
+{
+    const moe_row_gemm_desc *desc = job->desc;
+    const int64_t sums_per_output = pairing(desc) == MOE_GATE_INTERLEAVED ? 2 : 1;
+    const int64_t first = task->part->joined_first / sums_per_output;
+    const int64_t count = task->part->count / sums_per_output;
+    for (int64_t i = 0; i < task->band.rows; i++) {
+        const entry at = entry_of(job, task->band.first + i);
+        const int64_t place = host_map_place(&desc->map, desc->out_at, at.row, at.slot);
+        foresee_gates(queue, desc->act.gating, &desc->z, at.row, first, count);
+        foresee_gates(queue, has_extra(desc, MOE_EXTRA_GRADIENT) ? desc->act.gating : MOE_GATE_NONE,
+                      &desc->out, place, first, count);
+        foresee_span(queue, &desc->scaled_a, at.row, first, count);
     }
 }
 

@@ -1,13 +1,14 @@
 /* The micro-kernel on AMX. Every tile register is 16 by 16 elements: 0 to 3 hold 32 rows by one
- * panel of sums, 4 and 5 the left operand, and 6 and 7 the right. The panel stays in the
- * first-level cache while the left block streams past it. Rows past the last give sums that nothing
- * reads. */
+ * panel of sums, 4 and 5 the left operand, and 6 and 7 the right. The strip's left rows stay in the
+ * first-level cache while the right block streams past. Rows past the last give unread sums. */
 #ifndef MOE_CPU_KERNELS_MULTIPLY_TILES_H
 #define MOE_CPU_KERNELS_MULTIPLY_TILES_H
 
 #include "backends/cpu/kernels/block.h"
 
 enum {
+    STRIP_ROWS = 2 * LANES,
+    STRIP_UNIT = LANES,
     SUMS_BYTES = SUMS_STRIDE * sizeof(moe_real),
     LEFT_BYTES = LEFT_STRIDE * sizeof(packed),
     PANEL_BYTES = PANEL_COLUMNS * sizeof(packed)
@@ -32,18 +33,18 @@ INLINE void multiply_tiles(int is_tall, moe_real *sums, const packed *left, cons
         _tile_zero(3);
     }
     for (int64_t k = 0; k < depth; k += LANES) {
-        _tile_stream_loadd(4, left + k, LEFT_BYTES);
-        _tile_loadd(6, right + k * PANEL_COLUMNS, PANEL_BYTES);
+        _tile_loadd(4, left + k, LEFT_BYTES);
+        _tile_stream_loadd(6, right + k * PANEL_COLUMNS, PANEL_BYTES);
         _tile_dpbf16ps(0, 4, 6);
-        _tile_loadd(7, right + k * PANEL_COLUMNS + LANES, PANEL_BYTES);
+        _tile_stream_loadd(7, right + k * PANEL_COLUMNS + LANES, PANEL_BYTES);
         _tile_dpbf16ps(1, 4, 7);
         if (is_tall) {
-            _tile_stream_loadd(5, left + LANES * LEFT_STRIDE + k, LEFT_BYTES);
+            _tile_loadd(5, left + LANES * LEFT_STRIDE + k, LEFT_BYTES);
             _tile_dpbf16ps(2, 5, 6);
             _tile_dpbf16ps(3, 5, 7);
         }
         for (int64_t i = 0; i < prefetches; i++)
-            prefetch_one(queue);
+            prefetch_turn(queue);
     }
     _tile_stored(0, sums, SUMS_BYTES);
     _tile_stored(1, sums + LANES, SUMS_BYTES);
@@ -53,18 +54,19 @@ INLINE void multiply_tiles(int is_tall, moe_real *sums, const packed *left, cons
     }
 }
 
-/* One panel of the sums, from `column` on. */
-static void multiply_panel(moe_real *sums, const packed *left, packed *right, int64_t column,
-                           int64_t rows, int64_t depth, int accumulate, prefetch_queue *queue)
+static void multiply_strip(const strip *part, prefetch_queue *queue)
 {
-    const packed *panel = packed_column(right, (uint64_t)column);
-    const int64_t turns = host_divide_up(rows, 2 * LANES) * host_divide_up(depth, LANES);
-    const int64_t prefetches = turns ? host_divide_up(queue->end - queue->next, turns) : 0;
+    const strip now = *part;
+    const int64_t turns =
+        host_divide_up(now.columns, PANEL_COLUMNS) * host_divide_up(now.depth, LANES);
+    const int64_t prefetches = turns ? host_divide_up(queue->count, turns) : 0;
     prefetch_queue ahead = *queue;
+    prefetch_over(&ahead, turns * prefetches);
     __asm__ volatile("" ::: "memory"); /* GCC's tile loads do not say that they read memory */
-    for (int64_t row = 0; row < rows; row += 2 * LANES)
-        multiply_tiles(rows - row > LANES, sums + row * SUMS_STRIDE + column,
-                       left + row * LEFT_STRIDE, panel, depth, accumulate, &ahead, prefetches);
+    for (int64_t column = 0; column < now.columns; column += PANEL_COLUMNS)
+        multiply_tiles(now.rows > LANES, now.sums + column, now.left,
+                       packed_column(now.right, (uint64_t)column), now.depth, now.accumulate,
+                       &ahead, prefetches);
     __asm__ volatile("" ::: "memory");
 }
 

@@ -5,58 +5,71 @@
 
 #include "backends/cpu/kernels/block.h"
 
-INLINE void multiply_step(int rows, vec tile[TILE_ROWS][2], const packed *left, const packed *right)
+enum { STRIP_ROWS = TILE_ROWS, STRIP_UNIT = 1 };
+
+INLINE void multiply_step(int rows, int vectors, vec tile[TILE_ROWS][TILE_VECTORS],
+                          const packed *left, const packed *right)
 {
-    const vec low = vec_load_as(right, 0, REAL);
-    const vec high = vec_load_as(right, LANES, REAL);
+    vec factors[TILE_VECTORS];
     UNROLL
-    for (int64_t i = 0; i < rows; i++) {
-        tile[i][0] = multiply_add(left + i * LEFT_STRIDE, low, tile[i][0]);
-        tile[i][1] = multiply_add(left + i * LEFT_STRIDE, high, tile[i][1]);
+    for (int j = 0; j < vectors; j++) {
+        factors[j] = vec_load_as(right, j * LANES, REAL);
+    }
+    UNROLL
+    for (int i = 0; i < rows; i++) {
+        UNROLL
+        for (int j = 0; j < vectors; j++)
+            tile[i][j] = multiply_add(left + i * LEFT_STRIDE, factors[j], tile[i][j]);
     }
 }
 
-INLINE void multiply_tile(int rows, moe_real *sums, const packed *left, const packed *right,
-                          int64_t depth, int accumulate, prefetch_queue *queue)
+INLINE void multiply_tile(int rows, int vectors, const strip *now, int64_t column,
+                          prefetch_queue *queue)
 {
-    vec tile[TILE_ROWS][2];
+    moe_real *sums = now->sums + column;
+    const packed *left = now->left;
+    const packed *right = packed_column(now->right, (uint64_t)column);
+    const int accumulate = now->accumulate;
+    vec tile[TILE_ROWS][TILE_VECTORS];
     UNROLL
-    for (int64_t i = 0; i < rows; i++) {
-        tile[i][0] = tile[i][1] = (vec){0};
-        __builtin_prefetch(sums + i * SUMS_STRIDE, 1);
-        __builtin_prefetch(sums + i * SUMS_STRIDE + LANES, 1);
+    for (int i = 0; i < rows; i++) {
+        UNROLL
+        for (int j = 0; j < vectors; j++) {
+            tile[i][j] = (vec){0};
+            __builtin_prefetch(sums + i * SUMS_STRIDE + j * LANES, 1);
+        }
     }
     prefetch_queue ahead = *queue;
-    int64_t k = 0;
-    for (; k + 2 <= depth; k += 2) {
-        prefetch_one(&ahead);
-        multiply_step(rows, tile, left + k, right + k * PANEL_COLUMNS);
-        multiply_step(rows, tile, left + k + 1, right + (k + 1) * PANEL_COLUMNS);
+    const int64_t depth = now->depth;
+#pragma GCC unroll 1
+    for (int64_t k = 0; k < depth; k++) {
+        prefetch_turn(&ahead);
+        multiply_step(rows, vectors, tile, left + k, right + k * PANEL_COLUMNS);
     }
-    if (k < depth)
-        multiply_step(rows, tile, left + k, right + k * PANEL_COLUMNS);
-    *queue = ahead;
+    queue->position = ahead.position;
     UNROLL
-    for (int64_t i = 0; i < rows; i++) {
-        moe_real *row = sums + i * SUMS_STRIDE;
-        vec_store(row, accumulate ? vec_load(row) + tile[i][0] : tile[i][0]);
-        vec_store(row + LANES, accumulate ? vec_load(row + LANES) + tile[i][1] : tile[i][1]);
+    for (int i = 0; i < rows; i++) {
+        UNROLL
+        for (int j = 0; j < vectors; j++) {
+            moe_real *sum = sums + i * SUMS_STRIDE + j * LANES;
+            vec_store(sum, accumulate ? vec_load(sum) + tile[i][j] : tile[i][j]);
+        }
     }
 }
 
-/* One panel of the sums, from `column` on. The rows are shared evenly among its tiles. */
-static void multiply_panel(moe_real *sums, const packed *left, packed *right, int64_t column,
-                           int64_t rows, int64_t depth, int accumulate, prefetch_queue *queue)
+static void multiply_strip(const strip *now, prefetch_queue *queue)
 {
-    const packed *panel = packed_column(right, (uint64_t)column);
-    int64_t row = 0;
-    for (int tiles = (int)host_divide_up(rows, TILE_ROWS); tiles > 0; tiles--) {
-        const int height = (int)(rows - row) / tiles;
-        UNROLL /* one copy of the kernel for each height */
-            for (int fixed = 1; fixed <= TILE_ROWS; fixed++) if (fixed == height)
-                multiply_tile(fixed, sums + row * SUMS_STRIDE + column, left + row * LEFT_STRIDE,
-                              panel, depth, accumulate, queue);
-        row += height;
+    prefetch_over(queue, host_divide_up(now->columns, PANEL_COLUMNS) * now->depth);
+    for (int64_t column = 0; column < now->columns; column += PANEL_COLUMNS) {
+        const int is_narrow = TILE_VECTORS == 2 || now->columns - column <= 2 * LANES;
+        /* One copy of the kernel for each height and width. */
+        UNROLL
+        for (int rows = 1; rows <= TILE_ROWS; rows++) {
+            if (rows == now->rows && is_narrow)
+                multiply_tile(rows, 2, now, column, queue);
+            else if (rows == now->rows)
+                multiply_tile(rows, TILE_VECTORS, now, column, queue);
+        }
     }
 }
 

@@ -71,14 +71,14 @@ static void pack_right(packed *block, const source *from, int64_t line)
     packed *to = packed_column(block, (uint64_t)from->first_column);
     if (from->along_depth) {
         pack_transposed(packed_column(to, (uint64_t)line), PANEL_COLUMNS, from, line);
-        if (line + LANES >= from->lines && line % PANEL_COLUMNS == 0) /* zeros end the panel */
+        if (line + LANES >= from->lines && line % (2 * LANES) == 0) /* zeros end the panel */
             pack_transposed(packed_column(to, (uint64_t)line + LANES), PANEL_COLUMNS, from,
                             line + LANES);
         return;
     }
     const moe_dtype dtype = from->dtype;
     const int64_t whole = whole_vectors(dtype, from->stride, from->length);
-    const int64_t padded = host_round_up(from->length, PANEL_COLUMNS);
+    const int64_t padded = host_round_up(from->length, 2 * LANES);
     for (int64_t k = line; k < host_min(line + PACK_LINES, from->lines); k++) {
         const char *elements = from->line[k];
         packed *step = to + k * PANEL_COLUMNS;

@@ -1,13 +1,13 @@
 /* The loop that both GEMMs run on each thread. A task is one block of sums, made in steps of
- * BLOCK_DEPTH. While a panel of one step is multiplied, a share of the next step's operands (the
- * next task's, at the end of this one) is prefetched and then packed, so that reading memory
- * overlaps arithmetic. */
+ * BLOCK_DEPTH, and a step is made in strips of rows. So that memory and arithmetic overlap, each
+ * strip prefetches and then packs a share of the next step's operands (the next task's, at the end
+ * of this one). In a task's last step it also prefetches its own outputs, and then writes them. */
 #ifndef MOE_CPU_KERNELS_PIPELINE_H
 #define MOE_CPU_KERNELS_PIPELINE_H
 
 #include "backends/cpu/kernels/block.h"
 
-enum { SOURCES = 3, QUEUE_LENGTH = 4096 };
+enum { SOURCES = 3 };
 
 typedef struct step {
     int64_t task;
@@ -23,8 +23,10 @@ typedef struct step {
 
 typedef struct pipeline_stages {
     void (*describe)(const void *job, step *next);
-    /* Takes a task's sums, whose rows are SUMS_STRIDE apart, and may overwrite them. */
-    void (*finish)(const void *job, int64_t task, moe_real *sums);
+    /* Queues what `finish` will touch. */
+    void (*foresee)(const void *job, int64_t task, host_range rows, prefetch_queue *queue);
+    /* Takes some rows of a task's sums, SUMS_STRIDE apart, and may overwrite them. */
+    void (*finish)(const void *job, int64_t task, host_range rows, moe_real *sums);
 } pipeline_stages;
 
 typedef struct stage {
@@ -41,65 +43,67 @@ typedef struct pipeline {
 
 _Static_assert(sizeof(pipeline) <= CPU_BUFFER_BYTES, "the pipeline fits a thread's buffer");
 
-/* The lines in share `share` of `shares`. */
-static host_range share_of(const source *from, int64_t share, int64_t shares)
+/* Share `share` of `shares` nearly equal ones, which start at multiples of `unit`. */
+INLINE host_range share_of(int64_t count, uint32_t unit, uint32_t share, uint32_t shares)
 {
-    const int64_t packs = host_divide_up(from->lines, PACK_LINES);
-    return (host_range){packs * share / shares * PACK_LINES,
-                        host_min(packs * (share + 1) / shares * PACK_LINES, from->lines)};
+    const uint32_t units = ((uint32_t)count + unit - 1) / unit;
+    return (host_range){units * share / shares * unit,
+                        host_min(units * (share + 1) / shares * unit, count)};
 }
 
-static prefetch_queue queue_share(const char **queue, const step *next, int64_t share,
-                                  int64_t shares)
+/* The lines whose packs become complete when these have been fetched. */
+INLINE host_range packable(const source *from, host_range fetched)
 {
-    const char **end = queue;
-    for (int i = SOURCES - 1; i >= 0; i--) {
-        const source *from = &next->sources[i];
-        if (from->lines == 0 || from->stride != 1)
-            continue;
-        const host_range lines = share_of(from, share, shares);
-        const int64_t bytes = from->length * host_bytes(from->dtype);
-        for (int64_t line = lines.begin; line < lines.end; line++) {
-            const char *start = from->line[line];
-            const int64_t count = host_divide_up(bytes, CACHE_LINE);
-            if (count >= queue + QUEUE_LENGTH - end)
-                break;
-            for (int64_t j = 0; j < count; j++)
-                end[j] = start + j * CACHE_LINE;
-            end += count;
-            if ((uintptr_t)start % CACHE_LINE)
-                *end++ = start + bytes - 1;
-        }
-    }
-    return (prefetch_queue){queue, end};
+    return (host_range){fetched.begin - fetched.begin % PACK_LINES,
+                        fetched.end - (fetched.end < from->lines ? fetched.end % PACK_LINES : 0)};
 }
 
-static void pack_share(stage *next, int64_t share, int64_t shares)
+static void queue_lines(prefetch_queue *queue, const source *from, host_range lines)
 {
-    for (int i = SOURCES - 1; i >= 0; i--) {
-        const source *from = &next->step.sources[i];
-        const host_range lines = share_of(from, share, shares);
-        for (int64_t line = lines.begin; line < lines.end; line += PACK_LINES)
-            if (i == 0)
-                pack_left(next->left, from, line);
-            else
-                pack_right(next->right, from, line);
-    }
+    for (int64_t line = lines.begin; line < lines.end && from->stride == 1; line++)
+        prefetch_later(queue, from->line[line], from->length * host_bytes(from->dtype));
+}
+
+static void pack_source(stage *to, int index, host_range lines)
+{
+    for (int64_t line = lines.begin; line < lines.end; line += PACK_LINES)
+        if (index == 0)
+            pack_left(to->left, &to->step.sources[index], line);
+        else
+            pack_right(to->right, &to->step.sources[index], line);
 }
 
 /* `next` is null at the very end. */
-static void multiply_stage(pipeline *state, stage *now, stage *next)
+static void multiply_stage(const pipeline_stages *stages, const void *job, pipeline *state,
+                           stage *now, stage *next)
 {
     const step *current = &now->step;
-    const int64_t panels = host_divide_up(current->columns, PANEL_COLUMNS);
-    for (int64_t panel = 0; panel < panels; panel++) {
-        prefetch_queue queue = {state->queue, state->queue};
-        if (next)
-            queue = queue_share(state->queue, &next->step, panel, panels);
-        multiply_panel(state->sums, now->left, now->right, panel * PANEL_COLUMNS, current->rows,
-                       host_divide_up(current->depth, PACKED_DEPTH), current->index > 0, &queue);
-        if (next)
-            pack_share(next, panel, panels);
+    const int64_t strips = host_divide_up(current->rows, STRIP_ROWS);
+    const int is_only = current->index == 0 && current->is_last;
+    for (int64_t share = 0; share < strips; share++) {
+        const host_range rows = share_of(current->rows, STRIP_UNIT, share, strips);
+        host_range lines[SOURCES] = {{0}};
+        prefetch_queue queue = {.lines = state->queue};
+        if (current->is_last)
+            stages->foresee(job, current->task, rows, &queue);
+        for (int i = SOURCES - 1; next && i >= 0; i--) {
+            const source *from = &next->step.sources[i];
+            const host_range fetched = share_of(from->lines, 1, share, strips);
+            queue_lines(&queue, from, fetched);
+            lines[i] = packable(from, fetched);
+        }
+        const strip part = {.sums = state->sums + (is_only ? 0 : rows.begin * SUMS_STRIDE),
+                            .left = now->left + rows.begin * LEFT_STRIDE,
+                            .right = now->right,
+                            .rows = rows.end - rows.begin,
+                            .columns = current->columns,
+                            .depth = host_divide_up(current->depth, PACKED_DEPTH),
+                            .accumulate = current->index > 0};
+        multiply_strip(&part, &queue);
+        if (current->is_last)
+            stages->finish(job, current->task, rows, part.sums);
+        for (int i = SOURCES - 1; i >= 0; i--)
+            pack_source(next, i, lines[i]);
     }
 }
 
@@ -111,7 +115,8 @@ static void run_pipeline(const pipeline_stages *stages, const void *job, const c
         return;
     now->step.index = 0;
     stages->describe(job, &now->step);
-    pack_share(now, 0, 1);
+    for (int i = 0; i < SOURCES; i++)
+        pack_source(now, i, (host_range){0, now->step.sources[i].lines});
     multiply_begin();
     while (now) {
         stage *next = &state->stages[now == state->stages];
@@ -121,9 +126,7 @@ static void run_pipeline(const pipeline_stages *stages, const void *job, const c
             next = NULL;
         else
             stages->describe(job, &next->step);
-        multiply_stage(state, now, next);
-        if (now->step.is_last)
-            stages->finish(job, now->step.task, state->sums);
+        multiply_stage(stages, job, state, now, next);
         now = next;
     }
     multiply_end();

@@ -51,8 +51,12 @@ static void reduce_describe(const void *argument, step *next)
     const moe_reduce_gemm_desc *desc = &job->desc;
     const reduce_task task = reduce_task_of(job, next->task);
     const host_range all = host_map_rows(&desc->map, task.expert, task.expert + 1);
-    const int64_t begin = all.begin + next->index * BLOCK_DEPTH;
-    const host_range rows = {begin, host_min(begin + BLOCK_DEPTH, all.end)};
+    /* Steps are about equal, as a short one would leave no time for its prefetches. */
+    const int64_t steps = host_divide_up(all.end - all.begin, BLOCK_DEPTH);
+    const int64_t depth =
+        steps ? host_round_up(host_divide_up(all.end - all.begin, steps), PACK_LINES) : 0;
+    const int64_t begin = all.begin + next->index * depth;
+    const host_range rows = {begin, host_min(begin + depth, all.end)};
     next->rows = task.height;
     next->columns = task.width;
     next->depth = rows.end - rows.begin;
@@ -64,13 +68,23 @@ static void reduce_describe(const void *argument, step *next)
     next->sources[2].lines = 0;
 }
 
-static void reduce_finish(const void *argument, int64_t index, moe_real *sums)
+static void reduce_foresee(const void *argument, int64_t index, host_range rows,
+                           prefetch_queue *queue)
 {
     const reduce_job *job = argument;
     const moe_tensor *out = &job->desc.out;
     const reduce_task task = reduce_task_of(job, index);
-    for (int64_t i = 0; i < task.height; i++) {
-        moe_real *sum = sums + i * SUMS_STRIDE;
+    for (int64_t i = rows.begin; i < rows.end && out->stride[2] == 1; i++)
+        prefetch_later(queue, host_at3(out, task.expert, task.top + i, task.first),
+                       task.width * host_bytes(out->dtype));
+}
+
+static void reduce_finish(const void *argument, int64_t index, host_range rows, moe_real *sum)
+{
+    const reduce_job *job = argument;
+    const moe_tensor *out = &job->desc.out;
+    const reduce_task task = reduce_task_of(job, index);
+    for (int64_t i = rows.begin; i < rows.end; i++, sum += SUMS_STRIDE) {
         char *line = host_at3(out, task.expert, task.top + i, task.first);
         if (job->desc.accumulate)
             widen_add(sum, 1, line, out->dtype, out->stride[2], task.width);
@@ -80,7 +94,7 @@ static void reduce_finish(const void *argument, int64_t index, moe_real *sums)
 
 static void reduce_work(const void *job, const cpu_worker *worker)
 {
-    static const pipeline_stages stages = {reduce_describe, reduce_finish};
+    static const pipeline_stages stages = {reduce_describe, reduce_foresee, reduce_finish};
     run_pipeline(&stages, job, worker);
 }
 

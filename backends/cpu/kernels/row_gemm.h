@@ -46,15 +46,29 @@ static void row_describe(const void *argument, step *next)
                          &task.part[i], &run);
 }
 
-static void row_finish(const void *job, int64_t index, moe_real *sums)
+static row_task strip_task(const row_job *job, int64_t index, host_range rows)
 {
-    const row_task task = row_task_of(job, index);
+    row_task task = row_task_of(job, index);
+    task.band.first += (int32_t)rows.begin;
+    task.band.rows = (int32_t)(rows.end - rows.begin);
+    return task;
+}
+
+static void row_foresee(const void *job, int64_t index, host_range rows, prefetch_queue *queue)
+{
+    const row_task task = strip_task(job, index, rows);
+    foresee_rows(job, &task, queue);
+}
+
+static void row_finish(const void *job, int64_t index, host_range rows, moe_real *sums)
+{
+    const row_task task = strip_task(job, index, rows);
     finish_rows(job, &task, sums, SUMS_STRIDE);
 }
 
 static void many_rows_work(const void *job, const cpu_worker *worker)
 {
-    static const pipeline_stages stages = {row_describe, row_finish};
+    static const pipeline_stages stages = {row_describe, row_foresee, row_finish};
     run_pipeline(&stages, job, worker);
 }
 
@@ -167,7 +181,14 @@ static moe_status row_gemm(const moe_launch *launch, const void *argument)
     const int may_stream = !(desc->head.flags & MOE_BATCH_INVARIANT) && has_lines(&desc->weight) &&
                            has_lines(&desc->weight2);
     band_lists lists = {begin, end, may_stream ? FEW_ROWS : 0};
-    row_job job = {.desc = desc, .dots = cpu_scratch(launch), .outputs = count_outputs(desc)};
+    row_job job = {.desc = desc,
+                   .dots = cpu_scratch(launch),
+                   .outputs = count_outputs(desc),
+                   .gradient = {.act = desc->act,
+                                .z = desc->z,
+                                .d_z = desc->out,
+                                .scaled_a = desc->scaled_a,
+                                .d_scale = desc->d_scale}};
     int32_t slots[MOE_MAX_IDS];
     if (has_extra(desc, MOE_EXTRA_IDS)) {
         list_by_ids(&lists, &desc->map, slots);

@@ -20,10 +20,11 @@ typedef struct row_job {
     const moe_row_gemm_desc *desc;
     const int32_t *slots; /* under ids, the slots sorted by expert */
     const band *bands;
-    moe_real *dots;  /* [rows,units]: d_scale's partial sums */
-    int64_t outputs; /* in one weight; a gated pair counts once */
-    int64_t width;   /* the outputs in a task */
-    int64_t across;  /* the tasks in a band */
+    moe_real *dots;                    /* [rows,units]: d_scale's partial sums */
+    int64_t outputs;                   /* in one weight; a gated pair counts once */
+    int64_t width;                     /* the outputs in a task */
+    int64_t across;                    /* the tasks in a band */
+    moe_activation_grad_desc gradient; /* the gradient epilogue, as the separate kernel has it */
 } row_job;
 
 /* Outputs `first` on of one weight, whose sums start at `column`. */

@@ -1,4 +1,5 @@
 /* The AMX tier. Like every bf16 instruction, its products take subnormal numbers as zero. */
+enum { TILE_VECTORS = 2 };
 #include "backends/cpu/kernels/pack_pairs.h"
 
 #include "backends/cpu/kernels/multiply_tiles.h"

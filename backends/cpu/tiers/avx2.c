@@ -4,7 +4,7 @@
 
 typedef float moe_real;
 typedef float vec __attribute__((vector_size(32)));
-enum { LANES = 8, TILE_ROWS = 6 };
+enum { LANES = 8, TILE_ROWS = 6, TILE_VECTORS = 2 };
 
 static inline float real_fma(float a, float b, float c)
 {

@@ -1,7 +1,7 @@
 /* The AVX-512 BF16 tier: the AVX-512 tile, with two steps of depth in each instruction. */
+enum { TILE_ROWS = 6, TILE_VECTORS = 4 };
 #include "backends/cpu/kernels/pack_pairs.h"
 
-enum { TILE_ROWS = 12 };
 #include "backends/cpu/kernels/multiply_vectors.h"
 
 #define TIER "avx512_bf16"

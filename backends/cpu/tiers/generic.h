@@ -5,7 +5,7 @@
 #include "core/host_element.h"
 
 typedef moe_real vec __attribute__((vector_size(16)));
-enum { LANES = sizeof(vec) / sizeof(moe_real), TILE_ROWS = 6 };
+enum { LANES = sizeof(vec) / sizeof(moe_real), TILE_ROWS = 6, TILE_VECTORS = 2 };
 
 static inline moe_real real_fma(moe_real a, moe_real b, moe_real c)
 {

@@ -1,9 +1,9 @@
-/* The NEON tier: 4 lanes, and a GEMM tile of 12 rows by 2 vectors. */
+/* The NEON tier: 4 lanes, and a GEMM tile of 6 rows by 4 vectors. */
 #include <arm_neon.h>
 
 typedef float moe_real;
 typedef float32x4_t vec;
-enum { LANES = 4, TILE_ROWS = 12 };
+enum { LANES = 4, TILE_ROWS = 6, TILE_VECTORS = 4 };
 
 static inline float real_fma(float a, float b, float c)
 {
