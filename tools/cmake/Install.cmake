@@ -1,0 +1,31 @@
+# `cmake --install`. Every path in the installed tree is relative, so the tree may be moved.
+include(CMakePackageConfigHelpers)
+
+set_target_properties(moe_headers PROPERTIES EXPORT_NAME headers)
+install(TARGETS moe moe_static moe_headers EXPORT moe)
+install(DIRECTORY include/moe TYPE INCLUDE)
+install(FILES LICENSE TYPE DOC)
+
+foreach(driver IN ITEMS moe_cuda moe_hip moe_corex moe_opencl)
+  if(TARGET ${driver})
+    install(TARGETS ${driver} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  endif()
+endforeach()
+
+file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(moe_program PROPERTIES INSTALL_RPATH $ORIGIN/${bin_to_lib})
+install(TARGETS moe_program)
+
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/moe)
+install(EXPORT moe NAMESPACE moe:: FILE moeTargets.cmake DESTINATION ${package})
+file(CONFIGURE OUTPUT package/moeConfig.cmake @ONLY
+  CONTENT [[include("${CMAKE_CURRENT_LIST_DIR}/moeTargets.cmake")]])
+write_basic_package_version_file(package/moeConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/package/moeConfig.cmake
+  ${PROJECT_BINARY_DIR}/package/moeConfigVersion.cmake DESTINATION ${package})
+
+file(RELATIVE_PATH pc_to_include
+  ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+list(JOIN MOE_LINK_FLAGS " " pc_private)
+configure_file(${CMAKE_CURRENT_LIST_DIR}/moe.pc.in package/moe.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/package/moe.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
