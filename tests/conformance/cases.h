@@ -1,4 +1,4 @@
-/* The tables, and the rows that `moe bench` also fills in. */
+/* The tables, and the rows that `moe bench` and the random cases also fill in. */
 #ifndef MOE_TESTS_CASES_H
 #define MOE_TESTS_CASES_H
 
@@ -6,7 +6,7 @@
 
 extern const case_table route_cases, losses_cases, bias_cases, plan_cases, tiles_cases,
     blocks_cases, combine_cases, activation_cases, gemm_cases, experts_cases, layer_cases,
-    hard_routing_cases, hard_toy_cases, hard_cases, huge_cases;
+    hard_routing_cases, hard_toy_cases, hard_cases, hard_call_cases, huge_cases;
 
 #define VALUES(...) ((const double[]){__VA_ARGS__})
 
@@ -78,6 +78,46 @@ typedef struct route_case {
     int64_t live;
 } route_case;
 
+typedef struct plan_options {
+    int32_t capacity;
+    moe_keep keep;
+    bool padded;
+    operand weights;
+    operand expert_map;
+    operand live;
+} plan_options;
+
+typedef struct plan_case {
+    case_head head; /* the type is that of the weights and of the tokens dispatched */
+    routing_shape shape;
+    id_pattern ids;
+    int64_t hidden; /* 0 dispatches nothing */
+    plan_options options;
+    bool int64_ids;
+    bool expert_map;
+    layout slot_layout;
+    int64_t live;
+} plan_case;
+
+typedef enum plan_kind { FULL_PLAN, OFFSETS_ONLY, NO_PLAN } plan_kind;
+
+typedef struct gemm_case {
+    case_head head;
+    struct {
+        int64_t tokens, in, out, experts, top_k;
+    } shape;
+    id_pattern ids;
+    moe_place in_at;
+    moe_place out_at;
+    parameter_options parameters;
+    plan_kind plan;
+    bool weights;
+    bool narrow_weights; /* in the case's type, not fp32 */
+    bool fp32_out;
+    unsigned extras;
+    uint32_t flags;
+} gemm_case;
+
 typedef enum index_pattern {
     DISTINCT, /* each slot has its own row */
     DROPPED,  /* likewise, but some slots have index 0 and weight 0 */
@@ -106,9 +146,12 @@ typedef struct single_case {
 
 void single_run(check *c, const void *row);
 void route_run(check *c, const void *row);
+void plan_run(check *c, const void *row);
+void gemm_run(check *c, const void *row);
 void combine_run(check *c, const void *row);
 void experts_run(check *c, const void *row);
 void layer_run(check *c, const void *row);
+void random_run(check *c, const void *row); /* the row is only a case_head */
 
 /* ---- Steps that several operations' cases take ----------------------------------------------- */
 
@@ -118,15 +161,6 @@ typedef struct chosen_ids {
 } chosen_ids;
 
 chosen_ids route_both_ways(check *c, const route_case *row);
-
-typedef struct plan_options {
-    int32_t capacity;
-    moe_keep keep;
-    bool padded;
-    operand weights;
-    operand expert_map;
-    operand live;
-} plan_options;
 
 typedef struct built_plan {
     moe_plan device;

@@ -116,6 +116,8 @@ void draw_ids(check *c, moe_tensor host, int64_t experts, id_pattern pattern)
         } else if (pattern == UNIFORM) {
             shuffle(c, pool + s % k, experts - s % k, 1);
             ids.value[s] = (double)pool[s % k];
+        } else if (pattern == SKEWED) {
+            ids.value[s] = (double)pool[(int64_t)(pow(draw_unit(c), 6) * (double)experts)];
         } else {
             ids.value[s] = pattern == HOT && s % k == 0 ? 1 : (double)draw_below(c, experts);
         }

@@ -91,7 +91,7 @@ static void compare_rows(check *c, const char *name, ref_matrix got, ref_matrix 
             name, (long long)worst_row, worst, bound, (long long)column,
             ref_at(got, worst_row, column), wanted(want, worst_row, column), (long long)bad_rows,
             (long long)got.rows);
-    } else if (!rejects_zeros && !c->zeros_allowed) {
+    } else if (!rejects_zeros && !c->zeros_allowed && !c->drawn) {
         check_fail(c, "%s would pass as all zeros, so the case shows nothing", name);
     }
 }

@@ -3,25 +3,6 @@
 
 #include <math.h>
 
-typedef enum plan_kind { FULL_PLAN, OFFSETS_ONLY, NO_PLAN } plan_kind;
-
-typedef struct gemm_case {
-    case_head head;
-    struct {
-        int64_t tokens, in, out, experts, top_k;
-    } shape;
-    id_pattern ids;
-    moe_place in_at;
-    moe_place out_at;
-    parameter_options parameters;
-    plan_kind plan;
-    bool weights;
-    bool narrow_weights; /* in the case's type, not fp32 */
-    bool fp32_out;
-    unsigned extras;
-    uint32_t flags;
-} gemm_case;
-
 #define ROW MOE_AT_ROW
 #define SLOT MOE_AT_SLOT
 #define TOKEN MOE_AT_TOKEN
@@ -109,7 +90,7 @@ static operand vectors_new(check *c, const char *name, const ref_plan *plan, moe
     return made;
 }
 
-static void run(check *c, const void *data)
+void gemm_run(check *c, const void *data)
 {
     const gemm_case *row = data;
     const int64_t slots = row->shape.tokens * row->shape.top_k;
@@ -171,4 +152,4 @@ static void run(check *c, const void *data)
     }
 }
 
-const case_table gemm_cases = CASE_TABLE("gemm", run, cases);
+const case_table gemm_cases = CASE_TABLE("gemm", gemm_run, cases);

@@ -64,6 +64,8 @@ static const choice_case cases[] = {
      .bias = VALUES(-INFINITY, 0, -INFINITY, -INFINITY), .ids = VALUES(1, 0, 2), .finite = true},
     {{"ties", ALL, SMALL}, {1, 6, 2}, .logits = VALUES(1, 5, 5, 5, 0, 5), .ids = VALUES(1, 2)},
     {{"all-tied", ALL, SMALL}, {2, 384, 8}, .logit = zero, .id = from_first},
+    {{"last-bit", F32 | F64, SMALL}, {2, 4, 2}, .ids = VALUES(3, 1, 0, 3),
+     .logits = VALUES(1, 1 + 0x1p-23, 0, 1 + 0x1p-22, 5, -1 - 0x1p-23, -2, -1)},
     {{"signed-zeros", ALL, SMALL}, {1, 2, 1}, .logits = VALUES(-0., 0.), .ids = VALUES(0)},
     {{"negative-groups", ALL, SMALL}, {1, 8, 2}, {SIGMOID, .groups = 2, .keep_groups = 1}, .logit = zero,
      .bias = VALUES(-1, -1.1, -1.2, -1.3, -2, -2.1, -2.2, -2.3), .ids = VALUES(0, 1)},

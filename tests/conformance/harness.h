@@ -70,6 +70,7 @@ struct check {
     const char *stage;  /* said in failures, where a case makes one call in several ways */
     bool narrow;        /* H or I is under 8, so the bounds double */
     bool zeros_allowed; /* a result may rightly be all zeros */
+    bool drawn;         /* so may any result of a random case */
     bool may_decline;   /* MOE_ERROR_UNSUPPORTED skips the case */
     bool unrepeatable;  /* the results are unspecified */
     bool failed;
@@ -170,6 +171,7 @@ typedef enum id_pattern {
     RAGGED,  /* experts with 0, 1, 127 and 129 rows, a few absent slots, and the rest spread */
     WILD,    /* repeats within a token, and absent ids of every kind */
     HOT,     /* every first choice is expert 1 */
+    SKEWED,  /* a few experts have most of the rows, and many have none */
     ABSENT   /* no slot is present */
 } id_pattern;
 

@@ -3,18 +3,6 @@
 
 #include <math.h>
 
-typedef struct plan_case {
-    case_head head; /* the type is that of the weights and of the tokens dispatched */
-    routing_shape shape;
-    id_pattern ids;
-    int64_t hidden; /* 0 dispatches nothing */
-    plan_options options;
-    bool int64_ids;
-    bool expert_map;
-    layout slot_layout;
-    int64_t live;
-} plan_case;
-
 #define FIRST_CHOICES MOE_KEEP_FIRST_CHOICES
 #define LARGEST MOE_KEEP_LARGEST_WEIGHT
 #define LOWEST MOE_KEEP_LOWEST_SLOT
@@ -118,7 +106,7 @@ static void dispatch_both_ways(check *c, const built_plan *plan, int64_t hidden)
                  BY_TOKEN);
 }
 
-static void run(check *c, const void *data)
+void plan_run(check *c, const void *data)
 {
     const plan_case *row = data;
     const routing_shape s = row->shape;
@@ -143,4 +131,4 @@ static void run(check *c, const void *data)
         dispatch_both_ways(c, &plan, row->hidden);
 }
 
-const case_table plan_cases = CASE_TABLE("plan", run, cases);
+const case_table plan_cases = CASE_TABLE("plan", plan_run, cases);

@@ -5,10 +5,13 @@
 #include <string.h>
 #include <time.h>
 
+static const case_table random_cases = {"random", random_run};
+
 static const case_table *const tables[] = {
     &route_cases,  &losses_cases,       &bias_cases,       &plan_cases, &tiles_cases,
     &blocks_cases, &combine_cases,      &activation_cases, &gemm_cases, &experts_cases,
-    &layer_cases,  &hard_routing_cases, &hard_toy_cases,   &hard_cases, &huge_cases};
+    &layer_cases,  &hard_routing_cases, &hard_toy_cases,   &hard_cases, &hard_call_cases,
+    &huge_cases,   &random_cases};
 
 static const moe_dtype dtypes[] = {MOE_BF16, MOE_F32, MOE_F16, MOE_F64};
 
@@ -58,12 +61,8 @@ typedef struct progress {
     double worst;
 } progress;
 
-static void run_row(progress *p, const case_table *table, size_t row, moe_dtype dtype)
+static void run_case(progress *p, const case_table *table, const case_head *head, moe_dtype dtype)
 {
-    const case_head *head = (const void *)((const char *)table->rows + row * table->row_bytes);
-    if (head->size > p->options->size || !(head->types >> dtype & 1) ||
-        (p->options->size == SMALL && dtype != small_dtype(head, row)))
-        return;
     check c = {.device = p->device, .dtype = dtype, .skipped = !(p->device_dtypes >> dtype & 1)};
     snprintf(c.name, sizeof c.name, "%s/%s/%s", table->operation, head->name,
              suite_dtype_name(dtype));
@@ -88,6 +87,28 @@ static void run_row(progress *p, const case_table *table, size_t row, moe_dtype 
                suite_seconds() - start);
 }
 
+static void run_rows(progress *p, const case_table *table)
+{
+    for (size_t row = 0; row < table->count; row++) {
+        const case_head *head = (const void *)((const char *)table->rows + row * table->row_bytes);
+        for (size_t d = 0; d < COUNT(dtypes); d++)
+            if (head->size <= p->options->size && head->types >> dtypes[d] & 1 &&
+                (p->options->size != SMALL || dtypes[d] == small_dtype(head, row)))
+                run_case(p, table, head, dtypes[d]);
+    }
+}
+
+static void run_seeds(progress *p, const case_table *table)
+{
+    static const moe_dtype by_seed[] = {MOE_BF16, MOE_F32, MOE_F16, MOE_BF16, MOE_F32, MOE_F64};
+    for (int64_t seed = p->options->seed; seed < p->options->seed + p->options->random; seed++) {
+        char name[24];
+        snprintf(name, sizeof name, "%lld", (long long)seed);
+        run_case(p, table, &(case_head){name, ALL, p->options->size},
+                 by_seed[(size_t)seed % COUNT(by_seed)]);
+    }
+}
+
 suite_tally suite_run(moe_device *device, const suite_options *options)
 {
     moe_device_info info = {.size = sizeof info};
@@ -98,9 +119,7 @@ suite_tally suite_run(moe_device *device, const suite_options *options)
     for (size_t t = 0; t < COUNT(tables); t++) {
         const double start = suite_seconds();
         progress p = {.device = device, .options = options, .device_dtypes = info.dtypes};
-        for (size_t row = 0; row < tables[t]->count; row++)
-            for (size_t d = 0; d < COUNT(dtypes); d++)
-                run_row(&p, tables[t], row, dtypes[d]);
+        (tables[t]->rows ? run_rows : run_seeds)(&p, tables[t]);
         if (p.tally.passed + p.tally.failed + p.tally.skipped)
             printf("%-12s %7d %7d %8d %12.2f %8.1f\n", tables[t]->operation, p.tally.passed,
                    p.tally.failed, p.tally.skipped, p.worst, suite_seconds() - start);

@@ -11,6 +11,8 @@ typedef enum suite_size { SMALL, NORMAL, LARGE } suite_size;
 typedef struct suite_options {
     suite_size size;
     const char *filter; /* comma-separated texts, one of which a case's name must contain */
+    int64_t random;     /* how many random cases follow the tables */
+    int64_t seed;       /* of the first; the rest count up */
     bool verbose;       /* print a line for every case */
 } suite_options;
 

@@ -26,6 +26,8 @@ int check_command(char **arguments)
     const char *backend = NULL;
     const char *fusion = "all";
     const char *size = "normal";
+    const char *random = NULL;
+    const char *seed = NULL;
     bool if_present = false;
     moe_device_options open = {.size = sizeof open};
     suite_options suite = {0};
@@ -34,11 +36,15 @@ int check_command(char **arguments)
                                               {"--fusion", &fusion, NULL},
                                               {"--filter", &suite.filter, NULL},
                                               {"--size", &size, NULL},
+                                              {"--random", &random, NULL},
+                                              {"--seed", &seed, NULL},
                                               {"--verbose", NULL, &suite.verbose},
                                               {"--if-present", NULL, &if_present},
                                               {0}});
     open.fusion = parse_choice("--fusion", fusion, fusions);
     suite.size = (suite_size)parse_choice("--size", size, sizes);
+    suite.random = parse_count("--random", random, 24);
+    suite.seed = parse_count("--seed", seed, 1);
 
     moe_device *device;
     moe_device_info info = {.size = sizeof info};

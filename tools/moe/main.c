@@ -10,6 +10,7 @@ static const char usage[] =
     "usage: moe info [--targets]\n"
     "       moe check [--backend B] [--tier T] [--fusion all|no-epilogue|nothing]\n"
     "                 [--filter TEXT,...] [--size small|normal|large] [--verbose] [--if-present]\n"
+    "                 [--random COUNT] [--seed FIRST]\n"
     "       moe bench [--backend B] [--tier T] [--model NAME] [--tokens T]\n"
     "                 [--hidden H] [--intermediate I] [--experts E] [--top-k K]\n"
     "                 [--dtype bf16|fp32|fp16|fp64] [--op layer|experts|route|combine]\n"
