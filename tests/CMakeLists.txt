@@ -8,6 +8,7 @@ set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY
 
 add_subdirectory(core)
 add_subdirectory(emulator)
+add_subdirectory(opencl)
 
 # The figures are those of the same layer in PyTorch, in fp64.
 add_executable(layer_example ${PROJECT_SOURCE_DIR}/docs/examples/layer.c)

@@ -64,6 +64,7 @@ struct check {
     moe_device *device;
     const check_observer *observer; /* optional */
     moe_dtype dtype;
+    unsigned lacking; /* the types that the device may refuse */
     placement placement;
     moe_context context;
     moe_sizes sizes;    /* of the last call */

@@ -46,6 +46,7 @@ static operand operand_new(check *c, const char *name, block_role role, moe_dtyp
 {
     const int64_t element_bytes = ref_element_bytes(dtype);
     moe_tensor t = {.dtype = dtype, .rank = shape.rank};
+    c->may_decline |= c->lacking >> dtype & 1;
     memcpy(t.shape, shape.size, sizeof shape.size);
     if (order == COLUMNS)
         t = moe_tensor_transpose(t);

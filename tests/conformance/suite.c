@@ -63,7 +63,8 @@ typedef struct progress {
 
 static void run_case(progress *p, const case_table *table, const case_head *head, moe_dtype dtype)
 {
-    check c = {.device = p->device, .dtype = dtype, .skipped = !(p->device_dtypes >> dtype & 1)};
+    check c = {.device = p->device, .dtype = dtype, .lacking = ALL & ~p->device_dtypes};
+    c.skipped = c.lacking >> dtype & 1;
     snprintf(c.name, sizeof c.name, "%s/%s/%s", table->operation, head->name,
              suite_dtype_name(dtype));
     if (!matches(c.name, p->options->filter))
