@@ -48,7 +48,7 @@ void moe_call_add_operand(moe_call *call, const char *name, const moe_tensor *te
         moe_refuse(call, MOE_ERROR_UNSUPPORTED, name, "too many operands");
     else
         call->operands[call->operand_count++] =
-            (moe_operand){call->scope, name, *tensor, is_output};
+            (moe_operand){call->scope, name, moe_whole_bytes(*tensor), is_output};
 }
 
 static bool handles_are_addresses(const moe_call *call)

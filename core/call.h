@@ -18,7 +18,7 @@
 #include "core/error.h"
 #include "core/tensor.h"
 
-enum { MOE_MOST_OPERANDS = 64 };
+enum { MOE_MOST_OPERANDS = 96 };
 
 /* The structs that an operand lies in, as in "experts" and "down"; either may be null. */
 typedef struct moe_scope {

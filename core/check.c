@@ -14,7 +14,8 @@ enum { TEXT_BYTES = 128 };
 
 static const char *dtype_name(moe_dtype dtype)
 {
-    static const char *const names[] = {"fp32", "fp64", "fp16", "bf16", "int32", "int64"};
+    static const char *const names[] = {"fp32",  "fp64", "fp16", "bf16", "int32",
+                                        "int64", "e2m1", "e4m3", "e8m0"};
     return moe_only(dtype) ? names[dtype - MOE_F32] : "an unknown type";
 }
 
@@ -22,7 +23,7 @@ static const char *dtypes_text(char text[TEXT_BYTES], unsigned dtypes)
 {
     int used = 0;
     text[0] = '\0';
-    for (moe_dtype dtype = MOE_F32; dtype <= MOE_I64; dtype++)
+    for (moe_dtype dtype = MOE_F32; dtype <= MOE_E8M0; dtype++)
         if (dtypes & moe_only(dtype))
             used += snprintf(text + used, (size_t)(TEXT_BYTES - used), "%s%s", used ? " or " : "",
                              dtype_name(dtype));
@@ -100,8 +101,10 @@ static const char *tidy_strides(moe_tensor *tensor, unsigned use)
             return "no negative stride";
         if (use & MOE_DENSE && tensor->stride[i] != dense)
             return "dense strides";
+        if (tensor->dtype == MOE_E2M1 && i < tensor->rank - 1 && tensor->stride[i] % 2 != 0)
+            return "even strides";
     }
-    if (use & MOE_VECTORS && tensor->stride[tensor->rank - 1] != 1)
+    if ((use & MOE_VECTORS || moe_is_quantised(tensor)) && tensor->stride[tensor->rank - 1] != 1)
         return "a unit inner stride";
     if (use & MOE_OUT && moe_may_overlap_itself(tensor))
         return "strides that keep an output's elements apart";

@@ -11,13 +11,14 @@
 enum {
     MOE_HALVES = 1 << MOE_F16 | 1 << MOE_BF16,
     MOE_FLOATS = MOE_HALVES | 1 << MOE_F32 | 1 << MOE_F64,
+    MOE_CODES = 1 << MOE_E2M1 | 1 << MOE_E4M3,
     MOE_INT32 = 1 << MOE_I32,
     MOE_INTEGERS = MOE_INT32 | 1 << MOE_I64
 };
 
 static inline unsigned moe_only(moe_dtype dtype)
 {
-    return dtype >= MOE_F32 && dtype <= MOE_I64 ? 1U << dtype : 0;
+    return dtype >= MOE_F32 && dtype <= MOE_E8M0 ? 1U << dtype : 0;
 }
 
 /* The types that small operands, such as routing weights, may have beside vectors of `dtype`. */

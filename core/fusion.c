@@ -1,6 +1,8 @@
 /* The three forms of a GEMM: whole, without its epilogue, and plain. Core offers them to the driver
- * in that order, and runs what is left over as separate kernels. */
+ * in that order, and runs what is left over as separate kernels. A quantised weight that the driver
+ * takes in neither of the first two is widened, and the offers start again. */
 #include "core/kernels.h"
+#include "core/widen.h"
 
 enum { EPILOGUES = MOE_EXTRA_ACTIVATION | MOE_EXTRA_GRADIENT };
 
@@ -37,6 +39,8 @@ static moe_row_gemm_desc finished(moe_row_gemm_desc desc)
         *extras |= MOE_EXTRA_ADDEND;
     if (moe_present(&desc.scale))
         *extras |= MOE_EXTRA_SCALE;
+    if (moe_is_quantised(&desc.weight))
+        *extras |= MOE_EXTRA_QUANTISED;
     return desc;
 }
 
@@ -125,10 +129,22 @@ static void run_split(moe_call *call, const char *step, const moe_row_gemm_desc 
     call->top = mark;
 }
 
-void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
+static bool is_taken(moe_call *call, moe_row_gemm_desc desc)
 {
-    if (desc.map.rows == 0)
-        return;
+    desc = finished(desc);
+    return may_fuse(call, desc.head.extras) && moe_call_accepts(call, MOE_OP_ROW_GEMM, &desc.head);
+}
+
+bool moe_row_gemm_is_taken(moe_call *call, moe_row_gemm_desc desc)
+{
+    const moe_tensor product =
+        moe_tensor_2d(NULL, desc.in.dtype, desc.map.rows, product_width(&desc));
+    return is_taken(call, desc) ||
+           (desc.head.extras & EPILOGUES && is_taken(call, without_epilogue(desc, product)));
+}
+
+static void run_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
+{
     if (!(desc.head.extras & EPILOGUES)) {
         run_product(call, step, desc);
         return;
@@ -138,18 +154,14 @@ void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
         run_split(call, step, &desc);
 }
 
-static bool is_taken(moe_call *call, moe_row_gemm_desc desc)
+void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
 {
-    desc = finished(desc);
-    return may_fuse(call, desc.head.extras) && moe_call_accepts(call, MOE_OP_ROW_GEMM, &desc.head);
-}
-
-bool moe_row_gemm_takes_ids(moe_call *call, moe_row_gemm_desc desc)
-{
-    const moe_tensor product =
-        moe_tensor_2d(NULL, desc.in.dtype, desc.map.rows, product_width(&desc));
-    return is_taken(call, desc) ||
-           (desc.head.extras & EPILOGUES && is_taken(call, without_epilogue(desc, product)));
+    if (desc.map.rows == 0)
+        return;
+    if (moe_is_quantised(&desc.weight) && !moe_row_gemm_is_taken(call, desc))
+        moe_widen_and_run(call, step, &desc, run_row_gemm);
+    else
+        run_row_gemm(call, step, desc);
 }
 
 void moe_reduce_gemm(moe_call *call, const char *step, moe_reduce_gemm_desc desc)

@@ -59,15 +59,14 @@ moe_status moe_gemm_forward(const moe_context *context, const moe_gemm_args *arg
                      moe_only(dtype) | moe_only(moe_real_dtype(dtype)), g.out);
     while (moe_call_pass(&call)) {
         moe_fill_absent(&call, &g.map, g.args.out_at, g.args.out);
-        moe_row_gemm(&call, "gemm",
-                     (moe_row_gemm_desc){.map = g.map,
-                                         .in_at = g.args.in_at,
-                                         .out_at = g.args.out_at,
-                                         .in = g.args.in,
-                                         .weight = g.projection.weight,
-                                         .bias = g.projection.bias,
-                                         .scale = g.args.weights,
-                                         .out = g.args.out});
+        moe_project(&call, "gemm",
+                    (moe_row_gemm_desc){.map = g.map,
+                                        .in_at = g.args.in_at,
+                                        .out_at = g.args.out_at,
+                                        .in = g.args.in,
+                                        .scale = g.args.weights,
+                                        .out = g.args.out},
+                    &g.projection, NULL);
     }
     return call.status;
 }
@@ -78,22 +77,19 @@ static void lower_input_grads(moe_call *call, const gemm *g, const moe_projectio
 {
     const moe_gemm_args *args = &g->args;
     const bool to_tokens = args->in_at == MOE_AT_TOKEN;
-    moe_row_gemm_desc back = {.map = g->map,
-                              .in_at = args->out_at,
-                              .in = grads->d_out,
-                              .weight = moe_tensor_transpose(g->projection.weight)};
+    moe_row_gemm_desc back = {.map = g->map, .in_at = args->out_at, .in = grads->d_out};
     if (moe_present(&grads->d_in) && !to_tokens)
         moe_fill_absent(call, &g->map, args->in_at, grads->d_in);
     if (!to_tokens && !moe_present(&grads->d_weights)) {
         back.out_at = args->in_at;
         back.scale = args->weights;
         back.out = grads->d_in;
-        moe_row_gemm(call, "gemm d_in", back);
+        moe_project_back(call, "gemm d_in", back, &g->projection, NULL);
         return;
     }
 
     back.out = moe_take(call, args->in.dtype, g->map.rows, args->in.shape[1]);
-    moe_row_gemm(call, "gemm d_in", back);
+    moe_project_back(call, "gemm d_in", back, &g->projection, NULL);
     if (moe_present(&grads->d_weights)) {
         const bool has_bias = moe_present(&g->projection.bias);
         const moe_tensor partial = has_bias ? moe_take(call, moe_real_dtype(args->in.dtype),
@@ -129,11 +125,11 @@ static void lower_backward(moe_call *call, const gemm *g, const moe_gemm_grads *
     const int64_t mark = call->top;
     moe_projection_pass pass = {g->map,       g->args.out_at, g->args.in_at,
                                 grads->d_out, g->args.in,     g->args.weights};
-    if (moe_present(&parameters->d_weight) && moe_present(&pass.scale)) {
+    if (moe_projection_needs_in(parameters) && moe_present(&pass.scale)) {
         pass.scaled_in = moe_gather_rows(call, &g->map, g->args.in, g->args.in_at, pass.scale);
         pass.in_at = MOE_AT_ROW;
     }
-    moe_projection_backward(call, steps, &pass, parameters);
+    moe_projection_backward(call, steps, &g->projection, &pass, parameters);
     call->top = mark;
     if (moe_present(&grads->d_in) || moe_present(&grads->d_weights))
         lower_input_grads(call, g, &pass, grads);

@@ -36,8 +36,8 @@ void moe_activate_grad(moe_call *call, moe_activation_grad_desc desc);
  * has ids, they are used in place of its plan. */
 void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc);
 
-/* Whether the driver runs `desc`, whose map has ids, with at most its epilogue split off. */
-bool moe_row_gemm_takes_ids(moe_call *call, moe_row_gemm_desc desc);
+/* Whether the driver runs `desc` with at most its epilogue split off. */
+bool moe_row_gemm_is_taken(moe_call *call, moe_row_gemm_desc desc);
 
 void moe_reduce_gemm(moe_call *call, const char *step, moe_reduce_gemm_desc desc);
 

@@ -35,6 +35,9 @@ moe_mlp_checked moe_check_mlp(moe_call *call, const char *name, const moe_mlp *g
                                   moe_stack(experts, mlp.width, hidden));
     if (own.up && mlp.up.weight.dtype != first->dtype)
         moe_refuse(call, MOE_ERROR_INVALID, "up.weight", "expected the type of gate_up.weight");
+    if (own.up &&
+        (mlp.up.block_out != mlp.gate_up.block_out || mlp.up.block_in != mlp.gate_up.block_in))
+        moe_refuse(call, MOE_ERROR_INVALID, "up.scales", "expected the blocks of gate_up.scales");
     mlp.down = moe_check_projection(call, "down", own.down, MOE_IN, x->dtype,
                                     moe_stack(experts, hidden, mlp.width));
     call->scope.outer = NULL;
@@ -62,11 +65,6 @@ moe_tensor moe_take_z(moe_call *call, const moe_mlp_checked *mlp, moe_dtype dtyp
     return call->saving ? moe_take_saved(call, dtype, rows, mlp->z_width) : MOE_ABSENT;
 }
 
-static bool is_joined(const moe_mlp_checked *mlp)
-{
-    return moe_present(&mlp->up.weight);
-}
-
 /* x itself at its tokens, or a scaled copy at the rows. */
 static moe_tensor take_input(moe_call *call, const moe_mlp_pass *pass, moe_place *at)
 {
@@ -76,20 +74,15 @@ static moe_tensor take_input(moe_call *call, const moe_mlp_pass *pass, moe_place
                      : pass->x;
 }
 
+/* These two lack their projections. */
 static moe_row_gemm_desc gate_up_gemm(const moe_mlp_pass *pass, moe_tensor ids, moe_tensor a)
 {
-    const moe_mlp_checked *mlp = pass->mlp;
-    moe_row_gemm_desc desc = {.head.extras =
-                                  MOE_EXTRA_ACTIVATION | (is_joined(mlp) ? MOE_EXTRA_JOIN_OUT : 0),
+    moe_row_gemm_desc desc = {.head.extras = MOE_EXTRA_ACTIVATION,
                               .map = pass->map,
                               .in_at = MOE_AT_TOKEN,
                               .in = pass->x,
-                              .weight = mlp->gate_up.weight,
-                              .weight2 = mlp->up.weight,
-                              .bias = mlp->gate_up.bias,
-                              .bias2 = mlp->up.bias,
                               .out = a,
-                              .act = mlp->act,
+                              .act = pass->mlp->act,
                               .z = pass->z};
     desc.map.ids = ids;
     return desc;
@@ -98,30 +91,33 @@ static moe_row_gemm_desc gate_up_gemm(const moe_mlp_pass *pass, moe_tensor ids, 
 static moe_row_gemm_desc down_gemm(const moe_mlp_pass *pass, moe_tensor ids, moe_tensor a,
                                    moe_tensor out)
 {
-    moe_row_gemm_desc desc = {.map = pass->map,
-                              .in = a,
-                              .weight = pass->mlp->down.weight,
-                              .bias = pass->mlp->down.bias,
-                              .scale = pass->out_scale,
-                              .out = out};
+    moe_row_gemm_desc desc = {.map = pass->map, .in = a, .scale = pass->out_scale, .out = out};
     desc.map.ids = ids;
     return desc;
 }
 
+static bool has_adapters(const moe_mlp_checked *mlp)
+{
+    return moe_present(&mlp->gate_up.lora_a) || moe_present(&mlp->up.lora_a) ||
+           moe_present(&mlp->down.lora_a);
+}
+
 bool moe_mlp_takes_ids(moe_call *call, const moe_mlp_pass *pass, moe_tensor ids)
 {
+    const moe_mlp_checked *mlp = pass->mlp;
     const int64_t rows = pass->map.rows;
-    if (rows == 0 || rows > MOE_MAX_IDS)
+    if (rows == 0 || rows > MOE_MAX_IDS || has_adapters(mlp))
         return false;
-    const moe_tensor a = moe_tensor_2d(NULL, pass->x.dtype, rows, pass->mlp->width);
+    const moe_tensor a = moe_tensor_2d(NULL, pass->x.dtype, rows, mlp->width);
     const moe_tensor out = moe_tensor_2d(NULL, pass->x.dtype, rows, pass->x.shape[1]);
     moe_row_gemm_desc first = gate_up_gemm(pass, ids, a);
     if (moe_present(&pass->in_scale)) {
         first.in = out; /* the scaled input has the output's shape */
         first.in_at = MOE_AT_ROW;
     }
-    return moe_row_gemm_takes_ids(call, first) &&
-           moe_row_gemm_takes_ids(call, down_gemm(pass, ids, a, out));
+    return moe_row_gemm_is_taken(call, moe_projection_gemm(first, &mlp->gate_up, &mlp->up)) &&
+           moe_row_gemm_is_taken(
+               call, moe_projection_gemm(down_gemm(pass, ids, a, out), &mlp->down, NULL));
 }
 
 moe_tensor moe_mlp_forward(moe_call *call, const moe_mlp_pass *pass, moe_tensor ids)
@@ -130,11 +126,11 @@ moe_tensor moe_mlp_forward(moe_call *call, const moe_mlp_pass *pass, moe_tensor 
     const int64_t mark = call->top;
     moe_row_gemm_desc first = gate_up_gemm(pass, ids, a);
     first.in = take_input(call, pass, &first.in_at);
-    moe_row_gemm(call, "gate_up", first);
+    moe_project(call, "gate_up", first, &pass->mlp->gate_up, &pass->mlp->up);
     call->top = mark;
 
     const moe_tensor out = moe_take(call, pass->x.dtype, pass->map.rows, pass->x.shape[1]);
-    moe_row_gemm(call, "down", down_gemm(pass, ids, a, out));
+    moe_project(call, "down", down_gemm(pass, ids, a, out), &pass->mlp->down, NULL);
     return out;
 }
 
@@ -148,7 +144,7 @@ static void lower_down_grads(moe_call *call, const moe_mlp_pass *pass,
     const moe_row_map *map = &pass->map;
     const int64_t mark = call->top;
     moe_projection_pass down = {*map, MOE_AT_TOKEN, MOE_AT_ROW, d_y, MOE_ABSENT, pass->out_scale};
-    if (moe_present(&grads->d_weight))
+    if (moe_projection_needs_in(grads))
         down.scaled_in = moe_take(call, d_y.dtype, map->rows, mlp->width);
 
     if (moe_present(&d_z)) {
@@ -156,18 +152,18 @@ static void lower_down_grads(moe_call *call, const moe_mlp_pass *pass,
         const moe_tensor partial =
             adds_bias ? moe_take(call, moe_real_dtype(d_y.dtype), d_y.shape[0], map->top_k)
                       : d_scale;
-        moe_row_gemm(call, "d_z",
-                     (moe_row_gemm_desc){.head.extras = MOE_EXTRA_GRADIENT,
-                                         .map = *map,
-                                         .in_at = MOE_AT_TOKEN,
-                                         .in = d_y,
-                                         .weight = moe_tensor_transpose(mlp->down.weight),
-                                         .scale = pass->out_scale,
-                                         .out = d_z,
-                                         .act = mlp->act,
-                                         .z = pass->z,
-                                         .scaled_a = down.scaled_in,
-                                         .d_scale = partial});
+        moe_project_back(call, "d_z",
+                         (moe_row_gemm_desc){.head.extras = MOE_EXTRA_GRADIENT,
+                                             .map = *map,
+                                             .in_at = MOE_AT_TOKEN,
+                                             .in = d_y,
+                                             .scale = pass->out_scale,
+                                             .out = d_z,
+                                             .act = mlp->act,
+                                             .z = pass->z,
+                                             .scaled_a = down.scaled_in,
+                                             .d_scale = partial},
+                         &mlp->down, NULL);
         if (adds_bias)
             moe_projection_add_bias_dot(call, &down, mlp->down.bias, partial, d_scale);
     } else if (moe_present(&down.scaled_in)) {
@@ -178,7 +174,7 @@ static void lower_down_grads(moe_call *call, const moe_mlp_pass *pass,
                    (moe_gather_desc){
                        .map = *map, .in = a, .scale = pass->out_scale, .out = down.scaled_in});
     }
-    moe_projection_backward(call, steps, &down, grads);
+    moe_projection_backward(call, steps, &mlp->down, &down, grads);
     call->top = mark;
 }
 
@@ -189,11 +185,11 @@ static void lower_gate_up_grads(moe_call *call, const moe_mlp_pass *pass,
     const int64_t outputs = pass->mlp->gate_up.weight.shape[1];
     const int64_t mark = call->top;
     moe_projection_pass first = {.map = pass->map, .d_out = moe_columns(d_z, 0, outputs)};
-    if (moe_present(&grads->gate_up.d_weight) || moe_present(&grads->up.d_weight))
+    if (moe_projection_needs_in(&grads->gate_up) || moe_projection_needs_in(&grads->up))
         first.scaled_in = take_input(call, pass, &first.in_at);
-    moe_projection_backward(call, steps, &first, &grads->gate_up);
+    moe_projection_backward(call, steps, &pass->mlp->gate_up, &first, &grads->gate_up);
     first.d_out = moe_columns(d_z, outputs, outputs);
-    moe_projection_backward(call, steps, &first, &grads->up);
+    moe_projection_backward(call, steps, &pass->mlp->up, &first, &grads->up);
     call->top = mark;
 }
 
@@ -214,13 +210,8 @@ moe_tensor moe_mlp_backward(moe_call *call, const moe_mlp_pass *pass,
         return MOE_ABSENT;
 
     const moe_tensor d_rows = moe_take(call, d_y.dtype, pass->map.rows, d_y.shape[1]);
-    moe_row_gemm(call, "d_x",
-                 (moe_row_gemm_desc){.head.extras = is_joined(mlp) ? MOE_EXTRA_JOIN_IN : 0,
-                                     .map = pass->map,
-                                     .in = d_z,
-                                     .weight = moe_tensor_transpose(mlp->gate_up.weight),
-                                     .weight2 = moe_tensor_transpose(mlp->up.weight),
-                                     .out = d_rows});
+    moe_project_back(call, "d_x", (moe_row_gemm_desc){.map = pass->map, .in = d_z, .out = d_rows},
+                     &mlp->gate_up, &mlp->up);
     if (scales_input)
         moe_row_dot(call, (moe_row_dot_desc){.map = pass->map,
                                              .right_at = MOE_AT_TOKEN,

@@ -22,6 +22,7 @@ bool moe_op_filled(const moe_driver *driver, moe_op op)
         [MOE_OP_ACTIVATION] = driver->activation,
         [MOE_OP_ACTIVATION_GRAD] = driver->activation_grad,
         [MOE_OP_FILL] = driver->fill,
+        [MOE_OP_WIDEN] = driver->widen,
     };
     return filled[op];
 }
@@ -65,6 +66,8 @@ moe_status moe_op_run(const moe_driver *driver, moe_op op, moe_launch *launch, c
         return driver->activation(launch, desc);
     case MOE_OP_ACTIVATION_GRAD:
         return driver->activation_grad(launch, desc);
+    case MOE_OP_WIDEN:
+        return driver->widen(launch, desc);
     default:
         return driver->fill(launch, desc);
     }

@@ -34,12 +34,9 @@ void moe_router_take(moe_call *call, moe_router *router, const moe_tensor *x)
 void moe_router_forward(moe_call *call, const moe_router *router, const moe_row_map *tokens,
                         moe_tensor x)
 {
-    moe_row_gemm(call, "router",
-                 (moe_row_gemm_desc){.map = *tokens,
-                                     .in = x,
-                                     .weight = router->projection.weight,
-                                     .bias = router->projection.bias,
-                                     .out = router->route.logits});
+    moe_project(call, "router",
+                (moe_row_gemm_desc){.map = *tokens, .in = x, .out = router->route.logits},
+                &router->projection, NULL);
     moe_route(call, MOE_OP_ROUTE, router->route);
 }
 
@@ -62,14 +59,13 @@ moe_tensor moe_router_backward(moe_call *call, const moe_router *router, const m
     moe_route(call, MOE_OP_ROUTE_GRAD, route);
 
     const moe_projection_pass pass = {.map = *tokens, .d_out = route.d_logits, .scaled_in = x};
-    moe_projection_backward(call, steps, &pass, grads->projection);
+    moe_projection_backward(call, steps, &router->projection, &pass, grads->projection);
     if (grads->wants_d_x)
-        moe_row_gemm(call, "router d_x",
-                     (moe_row_gemm_desc){.map = *tokens,
-                                         .in = route.d_logits,
-                                         .weight = moe_tensor_transpose(router->projection.weight),
-                                         .addend = grads->addend,
-                                         .out = d_x});
+        moe_project_back(
+            call, "router d_x",
+            (moe_row_gemm_desc){
+                .map = *tokens, .in = route.d_logits, .addend = grads->addend, .out = d_x},
+            &router->projection, NULL);
     call->top = mark;
     return d_x;
 }

@@ -24,6 +24,7 @@ typedef union any_desc {
     moe_activation_desc activation;
     moe_activation_grad_desc activation_grad;
     moe_fill_desc fill;
+    moe_widen_desc widen;
 } any_desc;
 
 /* Where a descriptor's tensors lie: its outputs first, and 0 after the last. */
@@ -80,6 +81,8 @@ static const layout layouts[MOE_OP_COUNT] = {
         AT_MAP(activation_grad), AT(activation_grad.z), AT(activation_grad.d_a),
         AT(activation_grad.scale)}},
     [MOE_OP_FILL] = {BYTES(fill), 1, {AT(fill.out), AT_MAP(fill)}},
+    [MOE_OP_WIDEN] = {BYTES(widen), 1, {AT(widen.out),
+        AT(widen.map.offsets), AT(widen.weight), AT(widen.scaling.scales)}},
 };
 /* clang-format on */
 

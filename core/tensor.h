@@ -13,8 +13,16 @@ static inline bool moe_present(const moe_tensor *tensor)
     return tensor->dtype != 0;
 }
 
+static inline bool moe_is_quantised(const moe_tensor *weight)
+{
+    return weight->dtype == MOE_E2M1 || weight->dtype == MOE_E4M3;
+}
+
+/* For MOE_E2M1, of a pair of elements. */
 static inline int64_t moe_dtype_bytes(moe_dtype dtype)
 {
+    if (dtype >= MOE_E2M1)
+        return 1;
     return dtype == MOE_F64 || dtype == MOE_I64 ? 8 : dtype == MOE_F16 || dtype == MOE_BF16 ? 2 : 4;
 }
 
@@ -32,12 +40,26 @@ static inline int64_t moe_elements(const moe_tensor *tensor)
     return count;
 }
 
+/* The same memory in elements that are whole bytes: 4-bit ones, of unit inner stride, pair up. */
+static inline moe_tensor moe_whole_bytes(moe_tensor tensor)
+{
+    if (tensor.dtype == MOE_E2M1) {
+        tensor.dtype = MOE_E8M0;
+        tensor.shape[tensor.rank - 1] /= 2;
+        for (int i = 0; i < tensor.rank - 1; i++)
+            tensor.stride[i] /= 2;
+    }
+    return tensor;
+}
+
 /* The bytes from the first element to the end of the last. */
 static inline int64_t moe_span_bytes(const moe_tensor *tensor)
 {
     int64_t last = 0;
     for (int i = 0; i < tensor->rank; i++)
         last += (tensor->shape[i] - 1) * tensor->stride[i];
+    if (tensor->dtype == MOE_E2M1)
+        last /= 2;
     return moe_elements(tensor) ? (last + 1) * moe_dtype_bytes(tensor->dtype) : 0;
 }
 
@@ -49,6 +71,17 @@ static inline moe_tensor moe_columns(moe_tensor matrix, int64_t first, int64_t c
         matrix.shape[1] = count;
     }
     return matrix;
+}
+
+/* Entries `first` to `first + count` of the first dimension. */
+static inline moe_tensor moe_slice(moe_tensor tensor, int64_t first, int64_t count)
+{
+    if (moe_present(&tensor)) {
+        const int64_t bytes = first * tensor.stride[0] * moe_dtype_bytes(tensor.dtype);
+        tensor.offset += tensor.dtype == MOE_E2M1 ? bytes / 2 : bytes;
+        tensor.shape[0] = count;
+    }
+    return tensor;
 }
 
 /* The same elements under a new leading dimension of one. */

@@ -192,6 +192,8 @@ moe_answer answer_for(const Device &device, moe_op op, const moe_desc *desc)
         return {"portable/activation_grad", 0};
     case MOE_OP_FILL:
         return {"portable/fill", 0};
+    case MOE_OP_WIDEN:
+        return {"portable/widen", 0};
     default:
         return {nullptr, 0};
     }
@@ -200,7 +202,7 @@ moe_answer answer_for(const Device &device, moe_op op, const moe_desc *desc)
 int32_t query(void *opened, moe_op op, const moe_desc *desc, moe_answer *answer)
 {
     const Device &device = *static_cast<Device *>(opened);
-    if (desc->extras & ~known_extras)
+    if (desc->extras & ~(known_extras | MOE_EXTRA_QUANTISED))
         return 0;
     if (op == MOE_OP_ROW_GEMM)
         return query_row_gemm(device, as<moe_row_gemm_desc>(desc), answer);
@@ -253,5 +255,6 @@ extern "C" MOE_API const moe_driver MOE_PORT_DRIVER = {
     moe::slot<moe::activation>,
     moe::slot<moe::activation_grad>,
     moe::slot<moe::fill>,
+    moe::slot<moe::widen_weights>,
 };
 #endif

@@ -58,6 +58,11 @@ moe_status run_first(Entries<Desc> table, const GemmKernel<Desc> *portable, moe_
     return kernel->launch(launch, desc);
 }
 
+const RowGemmKernel *portable_for(const moe_row_gemm_desc &desc)
+{
+    return desc.head.extras & MOE_EXTRA_QUANTISED ? portable_coded_row_gemm() : portable_row_gemm();
+}
+
 /* The descriptors that core falls back on when one is declined. */
 moe_row_gemm_desc without_epilogue(moe_row_gemm_desc desc)
 {
@@ -110,7 +115,7 @@ bool query_row_gemm(const Device &device, const moe_row_gemm_desc &desc, moe_ans
 {
     if (!ask_port(port_row_gemms(), device, desc, answer) && port_takes_simpler(device, desc))
         return false;
-    return ask_portable(*portable_row_gemm(), device, desc, answer);
+    return ask_portable(*portable_for(desc), device, desc, answer);
 }
 
 bool query_reduce_gemm(const Device &device, const moe_reduce_gemm_desc &desc, moe_answer *answer)
@@ -121,7 +126,7 @@ bool query_reduce_gemm(const Device &device, const moe_reduce_gemm_desc &desc, m
 
 moe_status row_gemm(moe_launch *launch, const moe_row_gemm_desc &desc)
 {
-    return run_first(port_row_gemms(), portable_row_gemm(), launch, desc);
+    return run_first(port_row_gemms(), portable_for(desc), launch, desc);
 }
 
 moe_status reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc)

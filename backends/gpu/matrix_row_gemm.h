@@ -115,16 +115,38 @@ __global__ void __launch_bounds__((MatrixTile<Matrix, Shape, T>::threads))
     }
 }
 
+inline bool every_vector(const moe_row_gemm_desc &desc, bool (*test)(const moe_tensor &))
+{
+    return test(desc.in) && test(desc.out) && test(desc.addend) && test(desc.z) &&
+           test(desc.scaled_a);
+}
+
+/* Whether a RowEpilogue with a Gate and whole packs will do. */
+inline bool has_packed_gate_epilogue(const moe_row_gemm_desc &desc)
+{
+    const bool fused = desc.head.extras & epilogue_extras;
+    const bool halved = is_paired(desc) || (desc.head.extras & MOE_EXTRA_ACTIVATION);
+    return (!fused || Gate::covers(desc.act)) &&
+           width_of(desc) % (halved ? 2 * chunk_size : chunk_size) == 0 &&
+           every_vector(desc, vectors_in_packs);
+}
+
+inline bool operands_start_on_packs(const moe_row_gemm_desc &desc)
+{
+    return starts_on_pack(desc.weight) && starts_on_pack(desc.weight2) &&
+           every_vector(desc, starts_on_pack);
+}
+
 template <typename Matrix, typename Shape>
 struct MatrixRowGemm {
     static constexpr RowGemmKernel entry(const char *name, int tier)
     {
-        return {name, tier, accepts, fits, launch};
+        return {name, tier, accepts, operands_start_on_packs, launch};
     }
 
     static constexpr RowGemmKernel decoding_entry(const char *name, int tier)
     {
-        return {name, tier, accepts_few, fits, launch};
+        return {name, tier, accepts_few, operands_start_on_packs, launch};
     }
 
   private:
@@ -134,13 +156,9 @@ struct MatrixRowGemm {
     static bool can_run(const Device &device, const moe_row_gemm_desc &desc)
     {
         const int inner = runs_along_depth(desc.weight) ? 2 : 1;
-        const bool fused = desc.head.extras & epilogue_extras;
-        const bool halved = is_paired(desc) || (desc.head.extras & MOE_EXTRA_ACTIVATION);
         return size_of(desc.in.dtype) == 2 && tiles_accept(desc) && joined_alike(desc) &&
-               (!fused || Gate::covers(desc.act)) && desc.weight.shape[2] % chunk_size == 0 &&
-               width_of(desc) % (halved ? 2 * chunk_size : chunk_size) == 0 &&
+               has_packed_gate_epilogue(desc) && desc.weight.shape[2] % chunk_size == 0 &&
                strides_in_packs(desc.weight, inner) && strides_in_packs(desc.weight2, inner) &&
-               every_vector(desc, vectors_in_packs) &&
                shared_bytes + int(sizeof(RowList<float, Shape::rows>)) <= device.shared_limit;
     }
 
@@ -161,12 +179,6 @@ struct MatrixRowGemm {
                can_run(device, desc);
     }
 
-    static bool fits(const moe_row_gemm_desc &desc)
-    {
-        return starts_on_pack(desc.weight) && starts_on_pack(desc.weight2) &&
-               every_vector(desc, starts_on_pack);
-    }
-
     static moe_status launch(moe_launch *call, const moe_row_gemm_desc &desc)
     {
         return with_16_bit_type(desc.in.dtype, [&](auto type) {
@@ -177,12 +189,6 @@ struct MatrixRowGemm {
                                               : matrix_row_gemm_kernel<Matrix, Shape, T, false>,
                 RowGemm<T, Gate>(call, desc, Shape::rows, Shape::columns), threads, shared_bytes);
         });
-    }
-
-    static bool every_vector(const moe_row_gemm_desc &desc, bool (*test)(const moe_tensor &))
-    {
-        return test(desc.in) && test(desc.out) && test(desc.addend) && test(desc.z) &&
-               test(desc.scaled_a);
     }
 };
 

@@ -27,7 +27,14 @@ struct RowEpilogue {
     {
         if (p.extras & MOE_EXTRA_GRADIENT)
             gradient();
-        else if (p.extras & MOE_EXTRA_ACTIVATION)
+        else
+            finish_forward();
+    }
+
+    /* For a kernel that is never given the gradient epilogue. */
+    __device__ void finish_forward() const
+    {
+        if (p.extras & MOE_EXTRA_ACTIVATION)
             activation();
         else
             plain();

@@ -44,10 +44,10 @@ enum { MOE_AT_EXPERT = 3 };
  *  - Planned, with offsets: expert e owns rows offsets[e] to offsets[e+1]. Without the two
  *    permutations, row r holds slot r. The arrays may be a caller's own, so before using a value as
  *    an address, clamp offsets to [0,rows] and row_to_slot to [0,rows), and take a slot_to_row
- *    outside [0,rows) as absent.
+ *    outside [0,rows) as absent. offsets[0] need not be 0: rows before it do not exist either.
  *  - By ids (MOE_EXTRA_IDS; only a forward row GEMM, which may then ask for no scratch): slot s
- * belongs to expert ids[s], and is skipped if that is outside [0,experts). Its row is
- * slot_to_row[s] if that array is given, and else s. */
+ *    belongs to expert ids[s], and is skipped if that is outside [0,experts). Its row is
+ *    slot_to_row[s] if that array is given, and else s. */
 typedef struct moe_row_map {
     int64_t rows; /* the number of slots, T*k, which bounds the number of rows */
     int32_t experts;
@@ -67,6 +67,16 @@ typedef struct moe_act {
     double up_offset;
 } moe_act;
 
+/* What multiplies the codes of a quantised weight: element [e,out,in], as moe_projection has it, is
+ * its code times scales[e, out / block_out, in / block_in]. */
+typedef struct moe_scaling {
+    moe_tensor scales; /* MOE_E8M0 beside MOE_E2M1, and fp32 beside MOE_E4M3 */
+    int32_t block_out;
+    int32_t block_in;      /* a multiple of 32 */
+    int32_t is_transposed; /* the descriptor has the weight as [E,in,out] */
+    int32_t reserved;
+} moe_scaling;
+
 /* ---- The two GEMMs --------------------------------------------------------------------------- */
 
 /* A GEMM with none of these bits is plain: a dense or planned map, and every operand at its row. */
@@ -79,7 +89,8 @@ enum {
     MOE_EXTRA_JOIN_IN = 1 << 5,    /* the weight is [weight, weight2], joined along K */
     MOE_EXTRA_ACTIVATION = 1 << 6, /* the activation epilogue */
     MOE_EXTRA_GRADIENT = 1 << 7,   /* the gradient epilogue */
-    MOE_EXTRA_IDS = 1 << 8         /* a map by ids, of at most MOE_MAX_IDS slots */
+    MOE_EXTRA_IDS = 1 << 8,        /* a map by ids, of at most MOE_MAX_IDS slots */
+    MOE_EXTRA_QUANTISED = 1 << 9   /* the weights are codes; if declined, core calls `widen` */
 };
 
 #define MOE_MAX_IDS 256
@@ -105,9 +116,11 @@ typedef struct moe_row_gemm_desc {
     moe_tensor scale;   /* [T,k], any float */
     moe_tensor out;     /* vectors; the storage type, or the real type if there is no epilogue */
     moe_act act;
-    moe_tensor z;        /* vectors at rows, the storage type */
-    moe_tensor scaled_a; /* gradient epilogue */
-    moe_tensor d_scale;  /* gradient epilogue */
+    moe_tensor z;         /* vectors at rows, the storage type */
+    moe_tensor scaled_a;  /* gradient epilogue */
+    moe_tensor d_scale;   /* gradient epilogue */
+    moe_scaling scaling;  /* of a quantised `weight` */
+    moe_scaling scaling2; /* of `weight2`, with the same blocks */
 } moe_row_gemm_desc;
 
 /* out[e] (+)= the sum over expert e's rows of left (x) right. An expert with no rows gives zeros.
@@ -317,6 +330,16 @@ typedef struct moe_fill_desc {
     moe_tensor out;
 } moe_fill_desc;
 
+/* out = the values of a quantised weight, made in fp32 and then rounded. An expert that has no rows
+ * may be left out. */
+typedef struct moe_widen_desc {
+    moe_desc head;
+    moe_row_map map;
+    moe_tensor weight; /* [E,out,in] with a unit inner stride: never transposed */
+    moe_scaling scaling;
+    moe_tensor out; /* dense [E,out,in]; 16-bit, or fp32 on a CPU */
+} moe_widen_desc;
+
 /* ---- The vtable ------------------------------------------------------------------------------ */
 
 /* Names a kernel slot, and so the type of its descriptor, to `query`. */
@@ -340,7 +363,8 @@ enum {
     MOE_OP_COLUMN_SUM = 15,
     MOE_OP_ACTIVATION = 16,
     MOE_OP_ACTIVATION_GRAD = 17,
-    MOE_OP_FILL = 18
+    MOE_OP_FILL = 18,
+    MOE_OP_WIDEN = 19
 };
 
 /* A slot that fails says why here. */
@@ -424,6 +448,7 @@ typedef struct moe_driver {
     moe_status (*activation)(moe_launch *launch, const moe_activation_desc *desc);
     moe_status (*activation_grad)(moe_launch *launch, const moe_activation_grad_desc *desc);
     moe_status (*fill)(moe_launch *launch, const moe_fill_desc *desc);
+    moe_status (*widen)(moe_launch *launch, const moe_widen_desc *desc);
 } moe_driver;
 
 /* Makes a driver that is linked into the program known by its name. It must outlive its devices. */

@@ -96,6 +96,25 @@ struct Sm80Isa {
         }
     }
 
+    static void load_once(uint32_t *words, const void *from)
+    {
+        if (uintptr_t(from) % 16 != 0)
+            fail("a load is misaligned");
+        memcpy(words, from, 16);
+    }
+
+    static uint32_t join_halves(uint32_t first, uint32_t second, bool high)
+    {
+        return high ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;
+    }
+
+    template <typename T>
+    static uint32_t multiply_pairs(uint32_t a, uint32_t b)
+    {
+        return narrow_pair<T>(widen_low<T>(a) * widen_low<T>(b),
+                              widen_high<T>(a) * widen_high<T>(b));
+    }
+
     /* m16n8k16. */
     template <typename T>
     static void mma(float *d, const uint32_t *a, const uint32_t *b)

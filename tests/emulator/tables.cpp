@@ -1,5 +1,6 @@
 /* The matrix tiers that the emulator runs, best first: NVIDIA's and RDNA's with warps of 32, and
  * CDNA's with warps of 64. */
+#include "backends/cuda/sm80/coded_decode.h"
 #include "backends/cuda/sm80/matrix.h"
 #include "backends/gpu/matrix_tier.h"
 #include "backends/hip/matrix.h"
@@ -18,8 +19,9 @@ constexpr MatrixTier<sm80::Matrix<emulator::Sm80Isa>, sm80::Large, sm80::Decodin
     mma(port::tier_sm80, "sm80/decode", "sm80/row_gemm", "sm80/reduce_gemm");
 constexpr MatrixTier<amd::Wmma<emulator::WmmaIsa>, amd::WmmaShape, amd::Decoding>
     wmma(port::tier_wmma, "wmma/decode", "wmma/row_gemm", "wmma/reduce_gemm");
-const RowGemmKernel *const row_gemms[] = {&mma.decode, &mma.row_gemm, &wmma.decode, &wmma.row_gemm,
-                                          nullptr};
+constexpr RowGemmKernel coded = sm80::CodedDecode<emulator::Sm80Isa>::entry(port::tier_sm80);
+const RowGemmKernel *const row_gemms[] = {&coded,       &mma.decode,    &mma.row_gemm,
+                                          &wmma.decode, &wmma.row_gemm, nullptr};
 const ReduceGemmKernel *const reduce_gemms[] = {&mma.reduce_gemm, &wmma.reduce_gemm, nullptr};
 #else
 constexpr MatrixTier<amd::Mfma<emulator::MfmaIsa>, amd::MfmaShape, amd::Decoding>

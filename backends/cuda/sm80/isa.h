@@ -49,6 +49,32 @@ struct Isa {
                          : "memory");
     }
 
+    /* Sixteen bytes that will not be read again, but whose neighbours soon will. */
+    __device__ static void load_once(uint32_t *words, const void *from)
+    {
+        asm volatile("ld.global.L1::no_allocate.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                     : "l"(from));
+    }
+
+    /* The low halves of two words, or their high ones. */
+    __device__ static uint32_t join_halves(uint32_t first, uint32_t second, bool high)
+    {
+        return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+    }
+
+    /* Subnormals are kept. */
+    template <typename T>
+    __device__ static uint32_t multiply_pairs(uint32_t a, uint32_t b)
+    {
+        uint32_t product;
+        if constexpr (is_same<T, f16>)
+            asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+        else
+            asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000u));
+        return product;
+    }
+
     template <typename T>
     __device__ static void mma(float *d, const uint32_t *a, const uint32_t *b)
     {

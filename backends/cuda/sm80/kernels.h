@@ -8,6 +8,7 @@ namespace moe::sm80
 {
 
 extern const RowGemmKernel decode;
+extern const RowGemmKernel coded_decode;
 extern const RowGemmKernel row_gemm;
 extern const ReduceGemmKernel reduce_gemm;
 

@@ -1,0 +1,55 @@
+/* What the decoding kernels for quantised weights share. They read the codes where they lie, once
+ * for every few rows of an expert. With more rows than that repays, core widens the weights. */
+#ifndef MOE_GPU_CODED_ROW_GEMM_H
+#define MOE_GPU_CODED_ROW_GEMM_H
+
+#include "backends/gpu/formats.h"
+#include "backends/gpu/row_epilogue.h"
+
+namespace moe
+{
+
+constexpr int coded_tile_rows = 8;
+
+/* The most rows, on average, that an expert may have. */
+constexpr int most_coded_rows = 32;
+
+template <typename Format, typename T, typename Act>
+struct CodedRowGemm : RowGemm<T, Act> {
+    CodedWeight<Format> coded[2];
+
+    CodedRowGemm(const moe_launch *launch, const moe_row_gemm_desc &desc, int columns)
+        : RowGemm<T, Act>(launch, desc, coded_tile_rows, columns),
+          coded{{desc.weight, desc.scaling}, {desc.weight2, desc.scaling2}}
+    {
+    }
+
+    /* The line behind a tile's column, or its first if there is no such column. */
+    template <int Columns>
+    __device__ CodedLine<Format> line(const RowTile<coded_tile_rows, Columns> &tile, int c) const
+    {
+        int left;
+        tile.column(*this, c, &left);
+        c = left > 0 ? c : 0;
+        const int column = tile.column(*this, c, &left);
+        if ((this->extras & MOE_EXTRA_JOIN_OUT) && c >= Columns / 2)
+            return coded[1].line(tile.expert, column - this->width / 2);
+        return coded[0].line(tile.expert, column);
+    }
+};
+
+/* Which kernel runs, and so a token's bits, depends on the batch. */
+inline bool coded_tiles_accept(const moe_row_gemm_desc &desc)
+{
+    moe_row_gemm_desc plain = desc;
+    plain.head.extras &= ~uint32_t(MOE_EXTRA_QUANTISED);
+    plain.weight.dtype = desc.in.dtype;
+    return (desc.head.extras & MOE_EXTRA_QUANTISED) && !desc.scaling.is_transposed &&
+           !(desc.head.flags & MOE_BATCH_INVARIANT) && size_of(desc.in.dtype) == 2 &&
+           desc.map.rows <= int64_t(desc.map.experts) * most_coded_rows && tiles_accept(plain) &&
+           (!present(desc.weight2) ||
+            desc.scaling2.scales.stride[2] == desc.scaling.scales.stride[2]);
+}
+
+} // namespace moe
+#endif
