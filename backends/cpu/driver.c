@@ -40,7 +40,7 @@ static moe_dtype storage_of(moe_op op, const void *desc)
 static const cpu_kernel *choose(const cpu_device *device, moe_op op, const moe_desc *desc,
                                 int64_t *scratch)
 {
-    const uint32_t known_extras = 2 * MOE_EXTRA_IDS - 1;
+    const uint32_t known_extras = 2 * MOE_EXTRA_QUANTISED - 1;
     if (op < 0 || op >= CPU_OPS || desc->extras & ~known_extras)
         return NULL;
     const moe_dtype storage = storage_of(op, desc);
@@ -169,6 +169,11 @@ static moe_status fill(moe_launch *launch, const moe_fill_desc *desc)
     return run(launch, MOE_OP_FILL, &desc->head);
 }
 
+static moe_status widen(moe_launch *launch, const moe_widen_desc *desc)
+{
+    return run(launch, MOE_OP_WIDEN, &desc->head);
+}
+
 const moe_driver moe_driver_cpu_v1 = {
     .size = sizeof(moe_driver),
     .name = "cpu",
@@ -202,4 +207,5 @@ const moe_driver moe_driver_cpu_v1 = {
     .activation = activation,
     .activation_grad = activation_grad,
     .fill = fill,
+    .widen = widen,
 };

@@ -28,32 +28,57 @@ bool pick_gradient(gradient_picker *picker)
     return picker->offered++ == picker->only || picker->only == ALL_GRADIENTS;
 }
 
+bool check_is_cpu(check *c)
+{
+    moe_device_info info = {.size = sizeof info};
+    check_status(c, "moe_device_describe", moe_device_describe(c->device, &info));
+    return strcmp(info.backend, "cpu") == 0;
+}
+
 projection projection_new(check *c, const char *name, parameter_options options, extent shape,
                           double deviation, double step)
 {
     const moe_dtype dtype = options.dtype ? options.dtype : c->dtype;
     const double amplitude = 1.5 * deviation / sqrt((double)shape.size[shape.rank - 1]);
     projection p = {.options = options};
-    if (dtype != c->dtype) {
-        moe_device_info info = {.size = sizeof info};
-        check_status(c, "moe_device_describe", moe_device_describe(c->device, &info));
-        c->may_decline = strcmp(info.backend, "cpu") != 0;
+    if (dtype != c->dtype || (options.codes && dtype == MOE_F32))
+        c->may_decline = !check_is_cpu(c);
+    moe_projection host = {0};
+    p.call.size = sizeof p.call;
+    if (options.codes) {
+        draw_quantised(c, joined(name, ".weight"), options, shape, amplitude, &p.call, &host);
+    } else {
+        p.weight = input(c, joined(name, ".weight"), dtype, shape, options.layout);
+        draw_between(c, p.weight.host, -amplitude, amplitude, step);
+        p.call.weight = p.weight.device;
+        host.weight = p.weight.host;
     }
-    p.weight = input(c, joined(name, ".weight"), dtype, shape, options.layout);
-    draw_between(c, p.weight.host, -amplitude, amplitude, step);
+    if (options.rank) {
+        extent a = shape;
+        extent b = shape;
+        a.size[shape.rank - 2] = b.size[shape.rank - 1] = options.rank;
+        p.lora_a = random_input(c, joined(name, ".lora_a"), dtype, a, options.layout, amplitude);
+        p.lora_b = random_input(c, joined(name, ".lora_b"), dtype, b, options.layout,
+                                1 / sqrt(options.rank));
+        p.call.lora_a = p.lora_a.device;
+        p.call.lora_b = p.lora_b.device;
+        host.lora_a = p.lora_a.host;
+        host.lora_b = p.lora_b.host;
+    }
+    p.plain = ref_plain_weight(host);
     if (options.bias) {
         shape.rank--;
         p.bias = input(c, joined(name, ".bias"), options.bias == FP32_BIAS ? check_real(c) : dtype,
                        shape, options.layout == SPREAD ? SPREAD : ROWS);
         draw_between(c, p.bias.host, -deviation / 2, deviation / 2, step);
     }
-    p.call = (moe_projection){sizeof p.call, p.weight.device, p.bias.device};
+    p.call.bias = p.bias.device;
     return p;
 }
 
 static moe_tensor with_experts(const projection *p, moe_tensor tensor)
 {
-    return p->weight.host.rank == 2 ? ref_stack(tensor) : tensor;
+    return p->plain.rank == 2 ? ref_stack(tensor) : tensor;
 }
 
 static operand gradient_new(check *c, const projection *p, operand of, layout order,
@@ -79,21 +104,29 @@ const moe_projection_grads *projection_ask(check *c, projection *p, gradient_pic
 {
     const layout own = p->options.layout;
     const layout order = !p->options.other_grad_layout ? own : own == ROWS ? COLUMNS : ROWS;
-    p->d_weight = p->d_bias = (operand){0};
+    p->d_weight = p->d_bias = p->d_lora_a = p->d_lora_b = (operand){0};
     if (p->weight.host.dtype && pick_gradient(picker))
         p->d_weight = gradient_new(c, p, p->weight, order, &p->initial.weight);
     if (p->bias.host.dtype && pick_gradient(picker))
         p->d_bias = gradient_new(c, p, p->bias, own == SPREAD ? SPREAD : ROWS, &p->initial.bias);
+    if (p->lora_a.host.dtype && pick_gradient(picker))
+        p->d_lora_a = gradient_new(c, p, p->lora_a, order, &p->initial_lora_a);
+    if (p->lora_b.host.dtype && pick_gradient(picker))
+        p->d_lora_b = gradient_new(c, p, p->lora_b, order, &p->initial_lora_b);
     p->call_grads = (moe_projection_grads){.size = sizeof p->call_grads,
                                            .accumulate = p->options.accumulate,
                                            .d_weight = p->d_weight.device,
-                                           .d_bias = p->d_bias.device};
-    return p->d_weight.host.dtype || p->d_bias.host.dtype ? &p->call_grads : NULL;
+                                           .d_bias = p->d_bias.device,
+                                           .d_lora_a = p->d_lora_a.device,
+                                           .d_lora_b = p->d_lora_b.device};
+    return p->d_weight.name || p->d_bias.name || p->d_lora_a.name || p->d_lora_b.name
+               ? &p->call_grads
+               : NULL;
 }
 
 ref_projection projection_view(const projection *p)
 {
-    return (ref_projection){with_experts(p, p->weight.host), with_experts(p, p->bias.host)};
+    return (ref_projection){with_experts(p, p->plain), with_experts(p, p->bias.host)};
 }
 
 static ref_projection gradients_view(const projection *p)
@@ -121,8 +154,33 @@ static void expect_gradients(check *c, const projection *p, ref_projection got,
     expect_gradient(c, p->d_bias.name, got.bias, initial.bias, want.d_bias, bound);
 }
 
+/* Checks the rows of d_lora_b that make one part of the outputs, and adds that part to `sum`. */
+static void expect_adapter_part(check *c, const projection *p, moe_gating gating, int part,
+                                ref_matrix d_weight, ref_adapter_grads *sum, double bound)
+{
+    const moe_tensor lora_b = ref_gated_part(with_experts(p, p->lora_b.host), 1, gating, part);
+    if (!lora_b.dtype || !d_weight.value)
+        return;
+    ref_adapter_add(sum, with_experts(p, p->lora_a.host), lora_b, d_weight);
+    expect_gradient(c, p->d_lora_b.name,
+                    ref_gated_part(with_experts(p, p->d_lora_b.host), 1, gating, part),
+                    ref_gated_part(p->initial_lora_b, 1, gating, part), sum->d_lora_b, bound);
+}
+
+/* `want` has the weight's gradient for each part of the outputs: gate and up, or just one. */
+static void expect_adapter(check *c, const projection *p, moe_gating gating,
+                           const ref_projection_grads *want, double bound)
+{
+    ref_adapter_grads sum = {0};
+    for (int part = 0; part < (gating == MOE_GATE_NONE ? 1 : 2); part++)
+        expect_adapter_part(c, p, gating, part, want[part].d_weight, &sum, bound);
+    expect_gradient(c, p->d_lora_a.name, with_experts(p, p->d_lora_a.host), p->initial_lora_a,
+                    sum.d_lora_a, bound);
+}
+
 void projection_expect(check *c, const projection *p, ref_projection_grads want, double bound)
 {
+    expect_adapter(c, p, MOE_GATE_NONE, &want, bound);
     expect_gradients(c, p, gradients_view(p), p->initial, want, bound);
 }
 
@@ -148,7 +206,9 @@ mlp *mlp_new(check *c, bool shared, mlp_options options, int64_t experts, int64_
     mlp *m = ref_allocate(sizeof(mlp));
     m->options = options;
     m->options.activation.size = sizeof(moe_activation);
-    m->gate_up = projection_new(c, joined(prefix, "gate_up"), options.parameters,
+    parameter_options gate = options.parameters;
+    gate.rank = options.bare_gate ? 0 : gate.rank;
+    m->gate_up = projection_new(c, joined(prefix, "gate_up"), gate,
                                 weight_shape(experts, fused ? 2 * width : width, hidden), deviation,
                                 grid(c, 1. / 64));
     if (options.two_tensors)
@@ -224,11 +284,15 @@ ref_mlp mlp_view(const mlp *m, bool few_units)
 
 void mlp_expect(check *c, const mlp *m, const ref_projection_grads *want, bool few_units)
 {
+    const double bound = accuracy_bound(c->dtype);
+    const moe_gating gating = m->options.two_tensors ? MOE_GATE_NONE : m->options.activation.gating;
+    expect_adapter(c, &m->gate_up, gating, &want[REF_GATE], bound);
+    expect_adapter(c, &m->up, MOE_GATE_NONE, &want[REF_UP], bound);
+    expect_adapter(c, &m->down, MOE_GATE_NONE, &want[REF_DOWN], bound);
     for (int part = 0; part < REF_PARTS; part++) {
         const projection *p = holder_of(m, part);
         expect_gradients(c, p, part_of(m, gradients_view(p), part, few_units),
-                         part_of(m, p->initial, part, few_units), want[part],
-                         accuracy_bound(c->dtype));
+                         part_of(m, p->initial, part, few_units), want[part], bound);
     }
 }
 

@@ -4,6 +4,9 @@
 
 #include "harness.h"
 
+/* Only the CPU must take 16-bit or quantised weights beside fp32. */
+bool check_is_cpu(check *c);
+
 typedef enum bias_kind { NO_BIAS, BIAS, FP32_BIAS } bias_kind;
 
 typedef struct parameter_options {
@@ -13,6 +16,9 @@ typedef struct parameter_options {
     bool fp32_grads;
     bool accumulate;
     bool other_grad_layout;
+    moe_dtype codes; /* MOE_E2M1 or MOE_E4M3 for a quantised weight; `layout` is then its scales' */
+    int32_t block[2]; /* if not the default */
+    int32_t rank;     /* of an adapter */
 } parameter_options;
 
 /* What a case does beyond one forward and one backward. */
@@ -42,7 +48,10 @@ typedef struct projection {
     operand bias;
     operand d_weight;
     operand d_bias;
+    operand lora_a, lora_b, d_lora_a, d_lora_b;
+    moe_tensor plain;       /* on the host: the weight, decoded and with the adapter added in */
     ref_projection initial; /* what the gradients accumulate onto */
+    moe_tensor initial_lora_a, initial_lora_b;
     moe_projection call;
     moe_projection_grads call_grads;
 } projection;
@@ -51,6 +60,9 @@ typedef struct projection {
  * Values are multiples of `step` unless that is zero. */
 projection projection_new(check *c, const char *name, parameter_options options, extent shape,
                           double deviation, double step);
+/* Fills in the weight, the scales and the blocks of `device` and of `host`. */
+void draw_quantised(check *c, const char *name, parameter_options options, extent shape,
+                    double amplitude, moe_projection *device, moe_projection *host);
 /* Makes fresh outputs for the gradients picked. Null if there are none. */
 const moe_projection_grads *projection_ask(check *c, projection *p, gradient_picker *picker);
 ref_projection projection_view(const projection *p);
@@ -60,6 +72,7 @@ typedef struct mlp_options {
     parameter_options parameters;
     moe_activation activation; /* its size is filled in */
     bool two_tensors;
+    bool bare_gate; /* gate_up has no adapter, though the others have */
 } mlp_options;
 
 typedef struct mlp {

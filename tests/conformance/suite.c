@@ -7,11 +7,26 @@
 
 static const case_table random_cases = {"random", random_run};
 
-static const case_table *const tables[] = {
-    &route_cases,  &losses_cases,       &bias_cases,       &plan_cases, &tiles_cases,
-    &blocks_cases, &combine_cases,      &activation_cases, &gemm_cases, &experts_cases,
-    &layer_cases,  &hard_routing_cases, &hard_toy_cases,   &hard_cases, &hard_call_cases,
-    &huge_cases,   &random_cases};
+static const case_table *const tables[] = {&route_cases,
+                                           &losses_cases,
+                                           &bias_cases,
+                                           &plan_cases,
+                                           &tiles_cases,
+                                           &blocks_cases,
+                                           &combine_cases,
+                                           &activation_cases,
+                                           &gemm_cases,
+                                           &experts_cases,
+                                           &layer_cases,
+                                           &quantised_experts_cases,
+                                           &quantised_layer_cases,
+                                           &quantised_code_cases,
+                                           &hard_routing_cases,
+                                           &hard_toy_cases,
+                                           &hard_cases,
+                                           &hard_call_cases,
+                                           &huge_cases,
+                                           &random_cases};
 
 static const moe_dtype dtypes[] = {MOE_BF16, MOE_F32, MOE_F16, MOE_F64};
 

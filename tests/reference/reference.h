@@ -179,6 +179,21 @@ ref_projection_grads ref_projection_zeros(const ref_projection *projection);
 void ref_projection_add(const ref_projection_grads *grads, int64_t expert, ref_matrix in,
                         ref_matrix d_out);
 
+double ref_code_value(moe_dtype dtype, unsigned code);
+
+/* The weight, decoded and with its adapter added in. The projection's blocks must be filled in. */
+moe_tensor ref_plain_weight(moe_projection projection);
+
+typedef struct ref_adapter_grads {
+    ref_matrix d_lora_a;
+    ref_matrix d_lora_b;
+} ref_adapter_grads;
+
+/* From the gradient of some of that weight's outputs, and the rows of lora_b that make them: adds
+ * to lora_a's gradient, and gives those rows'. */
+void ref_adapter_add(ref_adapter_grads *grads, moe_tensor lora_a, moe_tensor lora_b,
+                     ref_matrix d_weight);
+
 typedef struct ref_gemm_args {
     const ref_plan *plan;
     ref_projection projection;

@@ -16,6 +16,7 @@
 #include "backends/cpu/kernels/route.h"
 #include "backends/cpu/kernels/row_gemm.h"
 #include "backends/cpu/kernels/rows.h"
+#include "backends/cpu/kernels/widen.h"
 
 const cpu_kernels TIER_KERNELS = {
     .storage = (int)REAL == MOE_F64 ? 1 << MOE_F64 : 1 << MOE_F32 | 1 << MOE_F16 | 1 << MOE_BF16,
@@ -33,4 +34,5 @@ const cpu_kernels TIER_KERNELS = {
         [MOE_OP_COLUMN_SUM] = {TIER "/column_sum", column_sum, NULL},
         [MOE_OP_ACTIVATION] = {TIER "/activation", activation, NULL},
         [MOE_OP_ACTIVATION_GRAD] = {TIER "/activation_grad", activation_grad, NULL},
+        [MOE_OP_WIDEN] = {TIER "/widen", widen_weights, NULL},
     }};

@@ -8,7 +8,7 @@
 #ifndef MOE_CPU_KERNELS_BLOCK_H
 #define MOE_CPU_KERNELS_BLOCK_H
 
-#include "backends/cpu/kernels/span.h"
+#include "backends/cpu/kernels/formats.h"
 
 enum {
     BLOCK_ROWS = 288,
@@ -42,7 +42,8 @@ typedef struct source {
     int64_t stride;       /* between a line's elements */
     int64_t first_column; /* in the sums, for a right operand: a multiple of PANEL_COLUMNS */
     moe_dtype dtype;
-    int along_depth; /* else each line is one step of depth */
+    int along_depth;   /* else each line is one step of depth */
+    coded_lines coded; /* the same lines, if the type is a quantised one */
 } source;
 
 /* A few rows of the sums, by all their columns: what one call of the micro-kernel adds to. */

@@ -5,6 +5,7 @@
 #define MOE_CPU_KERNELS_FEW_ROWS_H
 
 #include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/mxfp4_dots.h"
 
 enum { FEW_ROWS = 4, FEW_COLUMNS = 4096, FEW_DEPTH = 4096, STREAMS = 4 };
 
@@ -12,6 +13,8 @@ typedef struct few_state {
     _Alignas(CACHE_LINE) moe_real in[FEW_ROWS][FEW_DEPTH + 2 * LANES]; /* zeros follow each row */
     moe_real sums[FEW_ROWS][FEW_COLUMNS + LANES];
     moe_real run_sums[FEW_ROWS][FEW_COLUMNS + LANES];
+    moe_real decoded[FEW_DEPTH]; /* a line of quantised weights, or its scales */
+    mxfp4_tables tables;
 } few_state;
 
 /* `lines` runs of `length` weights. */
@@ -134,6 +137,35 @@ INLINE void stream_lines(int rows, moe_dtype dtype, int along_depth, few_state *
             add_lines(fixed, dtype, state, from);
 }
 
+INLINE void dot_coded_lines(int rows, few_state *state, const coded_lines *from, int64_t lines,
+                            int64_t length)
+{
+    for (int64_t line = 0; line < lines; line++) {
+        if (from->dtype == MOE_E2M1) {
+            vec dots[FEW_ROWS] = {{0}};
+            mxfp4_dots(rows, dots, state->in[0], sizeof *state->in / sizeof **state->in, from, line,
+                       length, &state->tables, state->decoded);
+            for (int i = 0; i < rows; i++)
+                state->run_sums[i][line] = vec_sum(dots[i]);
+        } else {
+            decode_line(state->decoded, from, line, length);
+            for (int i = 0; i < rows; i++)
+                state->run_sums[i][line] = span_dot(state->in[i], state->decoded, length);
+        }
+    }
+}
+
+static void stream_coded(few_state *state, const band *rows, const moe_row_gemm_desc *desc,
+                         const part *of, const depth_run *run)
+{
+    const coded_lines from = coded_lines_of(of->weight, scaling_of(desc, of->weight), rows->expert,
+                                            of->first, run->first);
+    UNROLL
+    for (int fixed = 1; fixed <= FEW_ROWS; fixed++)
+        if (fixed == rows->rows)
+            dot_coded_lines(fixed, state, &from, of->count, run->count);
+}
+
 static void stream_part(few_state *state, const band *rows, const moe_tensor *weight,
                         const part *of, const depth_run *run)
 {
@@ -148,9 +180,6 @@ static void stream_part(few_state *state, const band *rows, const moe_tensor *we
         stream_lines(rows->rows, MOE_F16, along_depth, state, &from);
     else
         stream_lines(rows->rows, REAL, along_depth, state, &from);
-    for (int i = 0; i < rows->rows; i++)
-        widen_add(state->sums[i] + of->column, 1, (const char *)state->run_sums[i], REAL, 1,
-                  of->count);
 }
 
 static void stream_task(const row_job *job, const row_task *task, few_state *state)
@@ -166,18 +195,31 @@ static void stream_task(const row_job *job, const row_task *task, few_state *sta
             widen(state->in[i], input_of(job, task->band.first + i, run.joined_first),
                   desc->in.dtype, 1, run.count);
             span_zero(state->in[i] + run.count, 2 * (int64_t)LANES);
+            if (desc->weight.dtype == MOE_E2M1)
+                shuffle_inputs(state->in[i], run.count);
         }
-        for (const part *of = task->part; of <= last; of++)
-            stream_part(state, &task->band, run.in_second ? &desc->weight2 : of->weight, of, &run);
+        for (const part *of = task->part; of <= last; of++) {
+            if (has_extra(desc, MOE_EXTRA_QUANTISED))
+                stream_coded(state, &task->band, desc, of, &run);
+            else
+                stream_part(state, &task->band, run.in_second ? &desc->weight2 : of->weight, of,
+                            &run);
+            for (int i = 0; i < task->band.rows; i++)
+                widen_add(state->sums[i] + of->column, 1, (const char *)state->run_sums[i], REAL, 1,
+                          of->count);
+        }
     }
     finish_rows(job, task, state->sums[0], FEW_COLUMNS + LANES);
 }
 
 static void few_rows_work(const void *job, const cpu_worker *worker)
 {
+    few_state *state = worker->buffer;
+    if (((const row_job *)job)->desc->weight.dtype == MOE_E2M1)
+        mxfp4_tables_fill(&state->tables);
     for (int64_t index; cpu_claim(worker, &index);) {
         const row_task task = row_task_of(job, index);
-        stream_task(job, &task, worker->buffer);
+        stream_task(job, &task, state);
     }
 }
 

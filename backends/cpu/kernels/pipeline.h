@@ -61,7 +61,26 @@ INLINE host_range packable(const source *from, host_range fetched)
 static void queue_lines(prefetch_queue *queue, const source *from, host_range lines)
 {
     for (int64_t line = lines.begin; line < lines.end && from->stride == 1; line++)
-        prefetch_later(queue, from->line[line], from->length * host_bytes(from->dtype));
+        prefetch_later(queue, from->line[line], run_bytes(from->dtype, from->length));
+}
+
+/* Decodes one pack of a quantised weight's lines to what the packer takes. */
+static void pack_coded(packed *to, const source *from, int64_t line)
+{
+    enum { LONGEST = BLOCK_DEPTH > BLOCK_COLUMNS ? BLOCK_DEPTH : BLOCK_COLUMNS };
+    moe_real decoded[PACK_LINES][LONGEST];
+    source plain;
+    memcpy(&plain.lines, &from->lines, sizeof plain - offsetof(source, lines));
+    plain.dtype = PACKED_DEPTH == 1 ? REAL : MOE_BF16;
+    for (int64_t i = 0; i < host_min(PACK_LINES, from->lines - line); i++) {
+        moe_real values[LONGEST];
+        decode_line(plain.dtype == REAL ? decoded[i] : values, &from->coded, line + i,
+                    from->length);
+        if (plain.dtype != REAL)
+            narrow((char *)decoded[i], plain.dtype, 1, values, from->length);
+        plain.line[line + i] = (const char *)decoded[i];
+    }
+    pack_right(to, &plain, line);
 }
 
 static void pack_source(stage *to, int index, host_range lines)
@@ -69,6 +88,8 @@ static void pack_source(stage *to, int index, host_range lines)
     for (int64_t line = lines.begin; line < lines.end; line += PACK_LINES)
         if (index == 0)
             pack_left(to->left, &to->step.sources[index], line);
+        else if (is_coded(to->step.sources[index].dtype))
+            pack_coded(to->right, &to->step.sources[index], line);
         else
             pack_right(to->right, &to->step.sources[index], line);
 }

@@ -6,17 +6,22 @@
 #include "backends/cpu/kernels/few_rows.h"
 #include "backends/cpu/kernels/pipeline.h"
 
-static void describe_weights(source *to, const moe_tensor *weight, int64_t expert, const part *of,
-                             const depth_run *run)
+static void describe_weights(source *to, const moe_row_gemm_desc *desc, int64_t expert,
+                             const part *of, const depth_run *run)
 {
-    to->along_depth = weight->stride[2] <= weight->stride[1];
+    const moe_tensor *weight = run->in_second ? &desc->weight2 : of->weight;
+    const int coded = is_coded(weight->dtype);
+    to->along_depth = coded ? !desc->scaling.is_transposed : weight->stride[2] <= weight->stride[1];
     to->lines = to->along_depth ? of->count : run->count;
     to->length = to->along_depth ? run->count : of->count;
     to->stride = weight->stride[to->along_depth ? 2 : 1];
     to->first_column = of->column;
     to->dtype = weight->dtype;
-    const char *first = host_at3(weight, expert, of->first, run->first);
-    const int64_t bytes = weight->stride[to->along_depth ? 1 : 2] * host_bytes(weight->dtype);
+    if (coded)
+        to->coded = coded_lines_of(weight, scaling_of(desc, weight), expert, of->first, run->first);
+    const char *first =
+        coded ? (const char *)to->coded.codes : host_at3(weight, expert, of->first, run->first);
+    const int64_t bytes = run_bytes(weight->dtype, weight->stride[to->along_depth ? 1 : 2]);
     for (int64_t line = 0; line < to->lines; line++)
         to->line[line] = first + line * bytes;
 }
@@ -41,9 +46,7 @@ static void row_describe(const void *argument, step *next)
         in->line[i] = input_of(job, task.band.first + i, run.joined_first);
     next->sources[2].lines = 0;
     for (int i = 0; i < task.parts; i++)
-        describe_weights(&next->sources[1 + i],
-                         run.in_second ? &desc->weight2 : task.part[i].weight, task.band.expert,
-                         &task.part[i], &run);
+        describe_weights(&next->sources[1 + i], desc, task.band.expert, &task.part[i], &run);
 }
 
 static row_task strip_task(const row_job *job, int64_t index, host_range rows)
@@ -179,7 +182,7 @@ static moe_status row_gemm(const moe_launch *launch, const void *argument)
     band *const end = begin + most_bands(desc);
     /* Streaming sums in another order, so it would make a token's bits depend on its company. */
     const int may_stream = !(desc->head.flags & MOE_BATCH_INVARIANT) && has_lines(&desc->weight) &&
-                           has_lines(&desc->weight2);
+                           has_lines(&desc->weight2) && !desc->scaling.is_transposed;
     band_lists lists = {begin, end, may_stream ? FEW_ROWS : 0};
     row_job job = {.desc = desc,
                    .dots = cpu_scratch(launch),

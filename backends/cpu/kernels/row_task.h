@@ -53,6 +53,11 @@ static inline int has_extra(const moe_row_gemm_desc *desc, uint32_t extra)
     return (desc->head.extras & extra) != 0;
 }
 
+static inline const moe_scaling *scaling_of(const moe_row_gemm_desc *desc, const moe_tensor *weight)
+{
+    return weight == &desc->weight ? &desc->scaling : &desc->scaling2;
+}
+
 /* How the epilogue pairs the sums. */
 static inline moe_gating pairing(const moe_row_gemm_desc *desc)
 {

@@ -66,6 +66,41 @@ static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES
     }
 }
 
+/* The values have 16 bits, so a byte shuffle looks up each half. */
+#define TIER_LOOKS_UP
+typedef struct nibble_table {
+    __m256i low, high;
+} nibble_table;
+
+static inline nibble_table nibble_table_of(const float values[16])
+{
+    uint8_t bytes[2][16];
+    for (int i = 0; i < 32; i++)
+        bytes[i % 2][i / 2] = ((const uint8_t *)&values[i / 2])[2 + i % 2];
+    return (nibble_table){_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)bytes[0])),
+                          _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)bytes[1]))};
+}
+
+static inline __attribute__((always_inline)) void
+vec_look_up_nibbles(vec to[8], const uint8_t *from, nibble_table table)
+{
+    const __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    const __m256i bytes = _mm256_shuffle_epi8(_mm256_loadu_si256((const void *)from),
+                                              _mm256_broadcastsi128_si256(order));
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        const __m256i nibbles =
+            _mm256_and_si256(i % 2 ? _mm256_srli_epi16(bytes, 4) : bytes, _mm256_set1_epi8(15));
+        const __m256i low = _mm256_shuffle_epi8(table.low, nibbles);
+        const __m256i high = _mm256_shuffle_epi8(table.high, nibbles);
+        const __m256i pairs =
+            i < 2 ? _mm256_unpacklo_epi8(low, high) : _mm256_unpackhi_epi8(low, high);
+        to[i / 2 * 4 + i % 2] = _mm256_castsi256_ps(_mm256_slli_epi32(pairs, 16));
+        to[i / 2 * 4 + i % 2 + 2] =
+            _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(-0x10000)));
+    }
+}
+
 #define TIER "avx2"
 #define TIER_KERNELS moe_cpu_avx2
 #include "backends/cpu/kernels/all.h"

@@ -50,6 +50,23 @@ static inline void vec_store_f16(uint16_t *to, vec value)
     _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#define TIER_LOOKS_UP
+typedef vec nibble_table;
+
+static inline nibble_table nibble_table_of(const float values[16])
+{
+    return _mm512_loadu_ps(values);
+}
+
+static inline __attribute__((always_inline)) void
+vec_look_up_nibbles(vec to[8], const uint8_t *from, nibble_table table)
+{
+    const __m512i words = _mm512_loadu_si512(from);
+#pragma GCC unroll 8
+    for (int j = 0; j < 8; j++)
+        to[j] = _mm512_permutexvar_ps(_mm512_srli_epi32(words, 4 * j), table);
+}
+
 /* Each round interleaves vector i with vector i + 8, which rotates the 8-bit index of every
  * element by one place; four rounds exchange its halves. */
 static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES])

@@ -50,6 +50,26 @@ static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES
     square[3] = vzip2q_f32(even.val[1], odd.val[1]);
 }
 
+#define TIER_LOOKS_UP
+typedef uint8x16x4_t nibble_table;
+
+static inline nibble_table nibble_table_of(const float values[16])
+{
+    return vld1q_u8_x4((const uint8_t *)values);
+}
+
+/* A nibble becomes the places of its value's four bytes. */
+static inline __attribute__((always_inline)) void
+vec_look_up_nibbles(vec to[8], const uint8_t *from, nibble_table table)
+{
+    const uint32x4_t words = vreinterpretq_u32_u8(vld1q_u8(from));
+#pragma GCC unroll 8
+    for (int j = 0; j < 8; j++) {
+        const uint32x4_t places = (words >> 4 * j & 15) * 0x04040404 + 0x03020100;
+        to[j] = vreinterpretq_f32_u8(vqtbl4q_u8(table, vreinterpretq_u8_u32(places)));
+    }
+}
+
 #define TIER "neon"
 #define TIER_KERNELS moe_cpu_neon
 #include "backends/cpu/kernels/all.h"

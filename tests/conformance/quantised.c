@@ -1,0 +1,180 @@
+/* Quantised weights and adapters: random ones in the experts and the layer, and every code. */
+#include "cases.h"
+
+#include <math.h>
+#include <string.h>
+
+static uint8_t *byte_at(moe_tensor host, int64_t line, int64_t column)
+{
+    const moe_tensor t = ref_as_3d(host);
+    return (uint8_t *)t.memory + t.offset + line / t.shape[1] * t.stride[0] +
+           line % t.shape[1] * t.stride[1] + column * t.stride[2];
+}
+
+static int64_t count_lines(moe_tensor host)
+{
+    const moe_tensor t = ref_as_3d(host);
+    return t.shape[0] * t.shape[1];
+}
+
+/* The harness lays out whole bytes. */
+static moe_tensor as_codes(moe_tensor bytes, moe_dtype dtype)
+{
+    bytes.dtype = dtype;
+    for (int d = 0; dtype == MOE_E2M1 && d < bytes.rank; d++)
+        *(d == bytes.rank - 1 ? &bytes.shape[d] : &bytes.stride[d]) *= 2;
+    return bytes;
+}
+
+/* Every code but NaN is as likely as any other. */
+static void draw_codes(check *c, moe_tensor bytes, moe_dtype dtype)
+{
+    for (int64_t line = 0; line < count_lines(bytes); line++) {
+        uint8_t *codes = byte_at(bytes, line, 0);
+        uint64_t bits = 0;
+        for (int64_t i = 0; i < bytes.shape[bytes.rank - 1]; i++, bits >>= 8) {
+            bits = i % 6 ? bits : (uint64_t)(draw_unit(c) * 0x1p48);
+            codes[i] = (uint8_t)(dtype == MOE_E4M3 && (bits & 127) == 127 ? bits & 128 : bits);
+        }
+    }
+}
+
+/* For 16-bit types the scales have so few bits that every weight is exact, and so is z. */
+static void draw_scales(check *c, moe_tensor scales, double amplitude)
+{
+    const double typical_code = scales.dtype == MOE_E8M0 ? 3 : 100;
+    const int exponent = (int)floor(log2(amplitude / sqrt(3) / typical_code));
+    if (scales.dtype == MOE_F32) {
+        draw_between(c, scales, ldexp(0.75, exponent), ldexp(2, exponent),
+                     c->dtype == MOE_F32 ? 0 : ldexp(0.25, exponent));
+        return;
+    }
+    for (int64_t line = 0; line < count_lines(scales); line++)
+        for (int64_t i = 0; i < scales.shape[scales.rank - 1]; i++)
+            *byte_at(scales, line, i) = (uint8_t)(126 + exponent + draw_below(c, 3));
+}
+
+void draw_quantised(check *c, const char *name, parameter_options options, extent shape,
+                    double amplitude, moe_projection *device, moe_projection *host)
+{
+    const bool is_mx = options.codes == MOE_E2M1;
+    const int last = shape.rank - 1;
+    device->block_out = options.block[0];
+    device->block_in = options.block[1];
+    host->block_out = options.block[0] ? options.block[0] : is_mx ? 1 : 128;
+    host->block_in = options.block[1] ? options.block[1] : is_mx ? 32 : 128;
+    extent blocks = shape;
+    blocks.size[last - 1] = (shape.size[last - 1] + host->block_out - 1) / host->block_out;
+    blocks.size[last] = (shape.size[last] + host->block_in - 1) / host->block_in;
+    shape.size[last] /= is_mx ? 2 : 1;
+
+    const operand bytes = input(c, name, MOE_E4M3, shape, ROWS);
+    const operand scales = input(c, "scales", is_mx ? MOE_E8M0 : MOE_F32, blocks, options.layout);
+    draw_codes(c, bytes.host, options.codes);
+    draw_scales(c, scales.host, amplitude);
+    device->weight = as_codes(bytes.device, options.codes);
+    device->scales = scales.device;
+    host->weight = as_codes(bytes.host, options.codes);
+    host->scales = scales.host;
+}
+
+#define MX .codes = MOE_E2M1
+#define FP8 .codes = MOE_E4M3
+
+/* Shapes are T, H, I, E, k. A GPU decodes in place up to 32 rows an expert, and widens for more. */
+/* clang-format off */
+static const experts_case in_experts[] = {
+    {{"mxfp4-gpt-oss", COMMON, SMALL}, {3, 96, 64, 4, 2}, WILD, INFERENCE, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
+    {{"fp8", COMMON, SMALL}, {3, 144, 80, 4, 2}, WILD, INFERENCE, {{FP8}}},
+    {{"mxfp4-widened", COMMON, SMALL}, {90, 32, 32, 3, 2}, WILD, INFERENCE, {{COLUMNS, FP32_BIAS, MX}}},
+    {{"fp8-widened", COMMON, SMALL}, {90, 40, 24, 3, 2}, WILD, 0, {{ROWS, BIAS, FP8, .block = {16, 32}}, .two_tensors = true}},
+    {{"mxfp4-odd", COMMON, SMALL, ODD}, {9, 64, 32, 3, 2}, WILD, INFERENCE, {{SPREAD, BIAS, MX}, .two_tensors = true}},
+    {{"fp8-odd", COMMON, SMALL, ODD}, {9, 45, 35, 3, 2}, WILD, INFERENCE, {{ROWS, BIAS, FP8, .block = {3, 32}}}},
+    {{"adapters", ALL, SMALL}, {30, 24, 16, 3, 2}, WILD, INFERENCE, {{ROWS, BIAS, .rank = 8}}},
+    {{"adapters-two-tensors", ALL, SMALL, ODD}, {30, 17, 16, 3, 2}, WILD, 0, {{COLUMNS, .fp32_grads = true, .accumulate = true, .rank = 3}, .two_tensors = true}},
+    {{"adapters-mxfp4", COMMON, SMALL}, {5, 32, 32, 3, 2}, WILD, EACH_ALONE, {{ROWS, BIAS, MX, .rank = 8}, {.gating = MOE_GATE_INTERLEAVED}}},
+    {{"adapters-on-up", COMMON, SMALL}, {20, 24, 16, 3, 2}, WILD, 0, {{FP8, .rank = 8}, .two_tensors = true, .bare_gate = true}, .weight_on_input = true},
+    {{"no-tokens", COMMON, SMALL}, {0, 32, 32, 3, 2}, UNIFORM, 0, {{MX, .rank = 8}}},
+
+    {{"mxfp4-decode-1", COMMON, NORMAL}, {1, 1440, 224, 6, 4}, UNIFORM, INFERENCE, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
+    {{"mxfp4-decode-31", COMMON, NORMAL}, {31, 288, 96, 5, 3}, WILD, INFERENCE, {{ROWS, BIAS, MX}, .two_tensors = true}, .int64_ids = true},
+    {{"mxfp4-decode-planned", COMMON, NORMAL}, {150, 160, 96, 12, 2}, HOT, FORWARD_ONLY, {{MX}, {.function = MOE_GELU}}},
+    {{"mxfp4-deep", COMMON, NORMAL}, {2, 4256, 32, 2, 1}, UNIFORM, FORWARD_ONLY, {{MX}}},
+    {{"fp8-decode-1", COMMON, NORMAL}, {1, 1168, 272, 6, 4}, UNIFORM, INFERENCE, {{FP8}}},
+    {{"fp8-decode-31", COMMON, NORMAL}, {31, 336, 144, 5, 3}, WILD, INFERENCE, {{COLUMNS, BIAS, FP8, .block = {24, 192}}, .two_tensors = true}},
+    {{"fp8-deep", COMMON, NORMAL}, {2, 4240, 32, 2, 1}, UNIFORM, FORWARD_ONLY, {{FP8, .block = {1, 96}}}},
+    {{"mxfp4-tiles", COMMON, NORMAL}, {300, 288, 160, 5, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
+    {{"fp8-tiles", COMMON, NORMAL}, {300, 328, 136, 5, 2}, RAGGED, INFERENCE, {{FP8}}},
+    {{"fp8-tiles-odd", COMMON, NORMAL, ODD}, {150, 261, 133, 5, 2}, RAGGED, 0, {{FP8}, .two_tensors = true}},
+    {{"invariant", COMMON, NORMAL}, {140, 96, 64, 3, 2}, UNIFORM, INVARIANT | FORWARD_ONLY, {{MX, .rank = 8}}},
+    {{"adapters-tiles", ALL, NORMAL}, {300, 200, 136, 5, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, .rank = 16}}},
+    {{"adapters-fp8-tiles", COMMON, NORMAL}, {300, 136, 144, 5, 2}, RAGGED, 0, {{FP8, .fp32_grads = true, .rank = 16}}, .live = 290},
+
+    /* Their widened weights pass 256 MiB, so the experts go in batches. */
+    {{"mxfp4-batches", BF16, LARGE, PACKED}, {1024, 2880, 2880, 18, 4}, UNIFORM, SAMPLED, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
+    {{"fp8-batches", F16, LARGE, PACKED}, {1024, 2048, 768, 96, 8}, WILD, SAMPLED, {{FP8}, .two_tensors = true}, .slot_layout = COLUMNS},
+};
+
+static const layer_case in_layer[] = {
+    {{"mxfp4", COMMON, SMALL}, {9, 64, 32, 4, 2}, INFERENCE, .mlp = {{ROWS, BIAS, MX}}, .shared_width = 64},
+    {{"adapters", ALL, SMALL}, {40, 24, 16, 4, 2}, 0, .mlp = {{.rank = 4}}, .router = {ROWS, BIAS, .rank = 2}, .shared_width = 24, .shared_gate = true, .live = 37},
+    {{"fp8", COMMON, NORMAL}, {150, 144, 80, 4, 2}, INFERENCE, .mlp = {{FP8, .rank = 8}}, .router = {FP8}, .shared_width = 136},
+};
+/* clang-format on */
+
+typedef struct code_case {
+    case_head head;
+    moe_dtype codes;
+    int64_t rows;
+} code_case;
+
+static const code_case every_code[] = {
+    {{"mxfp4", COMMON, SMALL}, MOE_E2M1, 2},
+    {{"fp8", COMMON, SMALL}, MOE_E4M3, 2},
+    {{"mxfp4-widened", COMMON, SMALL}, MOE_E2M1, 40},
+    {{"fp8-widened", COMMON, SMALL}, MOE_E4M3, 40},
+};
+
+/* Output i is one code times one scale, and so exact. Under FP8 the code is i. Under MXFP4 the
+ * scale is, unless the type cannot hold the product. */
+static void run_every_code(check *c, const void *data)
+{
+    enum { OUTPUTS = 256, INPUTS = 64 };
+    const code_case *row = data;
+    const bool is_mx = row->codes == MOE_E2M1;
+    const unsigned reach = c->dtype == MOE_F16 ? 22 : 124;
+    moe_projection device = {.size = sizeof device};
+    moe_projection host = {0};
+    draw_quantised(c, "weight", (parameter_options){.codes = row->codes}, dims2(OUTPUTS, INPUTS), 1,
+                   &device, &host);
+    const ref_matrix want = ref_zeros(row->rows, OUTPUTS);
+    if (!is_mx)
+        fill_with(host.scales, 0.75);
+    for (unsigned i = 0; i < OUTPUTS; i++) {
+        const unsigned code = is_mx ? i % 16 : i;
+        const unsigned highest = c->dtype == MOE_F16 ? 140 : 252;
+        const unsigned scale = i == 255 || (i >= 127 - reach && i <= highest) ? i : 127;
+        uint8_t *line = (uint8_t *)host.weight.memory + host.weight.offset +
+                        i * host.weight.stride[0] / (is_mx ? 2 : 1);
+        memset(line, 0, INPUTS / (is_mx ? 2 : 1));
+        line[i % INPUTS / (is_mx ? 2 : 1)] = (uint8_t)(is_mx ? code << i % 2 * 4 : code);
+        if (is_mx)
+            *byte_at(host.scales, i, i % INPUTS / 32) = (uint8_t)scale;
+        for (int64_t r = 0; r < row->rows; r++)
+            ref_put(want, r, i,
+                    ref_code_value(row->codes, code) *
+                        (is_mx ? ref_code_value(MOE_E8M0, scale) : 0.75));
+    }
+    const operand in = input(c, "in", c->dtype, dims2(row->rows, INPUTS), ROWS);
+    const operand out = output(c, "out", MOE_F32, dims2(row->rows, OUTPUTS), ROWS);
+    fill_with(in.host, 1);
+    const moe_gemm_args args = {
+        .size = sizeof args, .projection = &device, .in = in.device, .out = out.device};
+    c->may_decline = c->dtype == MOE_F32 && !check_is_cpu(c);
+    RUN(c, moe_gemm_forward(&c->context, &args));
+    expect_exact(c, out, want, 0);
+}
+
+const case_table quantised_experts_cases = CASE_TABLE("quantised", experts_run, in_experts);
+const case_table quantised_layer_cases = CASE_TABLE("quant-layer", layer_run, in_layer);
+const case_table quantised_code_cases = CASE_TABLE("quant-codes", run_every_code, every_code);

@@ -1,0 +1,90 @@
+/* The values that quantised weights and adapters stand for. */
+#include "reference.h"
+
+#include <math.h>
+
+double ref_code_value(moe_dtype dtype, unsigned code)
+{
+    static const double e2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    if (dtype == MOE_E2M1)
+        return code & 8 ? -e2m1[code & 7] : e2m1[code & 7];
+    if (dtype == MOE_E8M0)
+        return code == 255 ? NAN : ldexp(1, (int)code - 127);
+    const unsigned exponent = code >> 3 & 15;
+    const unsigned fraction = code & 7;
+    const double size = exponent == 15 && fraction == 7 ? NAN
+                        : exponent == 0                 ? fraction / 512.
+                                                        : (8 + fraction) / 1024. * (1 << exponent);
+    return code & 128 ? -size : size;
+}
+
+static unsigned code_at(const moe_tensor *tensor, int64_t element)
+{
+    const uint8_t *bytes = (const uint8_t *)tensor->memory + tensor->offset;
+    return tensor->dtype == MOE_E2M1 ? bytes[element / 2] >> (element % 2 * 4) & 15
+                                     : bytes[element];
+}
+
+static int64_t element_of(const moe_tensor *t, int64_t i, int64_t j, int64_t k)
+{
+    return i * t->stride[0] + j * t->stride[1] + k * t->stride[2];
+}
+
+static double stored_value(const moe_projection *p, int64_t e, int64_t out, int64_t in)
+{
+    const int64_t element = element_of(&p->weight, e, out, in);
+    if (!p->scales.dtype)
+        return ref_get(&p->weight, element);
+    const int64_t block = element_of(&p->scales, e, out / p->block_out, in / p->block_in);
+    return ref_code_value(p->weight.dtype, code_at(&p->weight, element)) *
+           (p->scales.dtype == MOE_F32 ? ref_get(&p->scales, block)
+                                       : ref_code_value(MOE_E8M0, code_at(&p->scales, block)));
+}
+
+moe_tensor ref_plain_weight(moe_projection p)
+{
+    if (!p.scales.dtype && !p.lora_a.dtype)
+        return p.weight;
+    const bool is_stacked = p.weight.rank == 3;
+    p.weight = ref_as_3d(p.weight);
+    p.scales = ref_as_3d(p.scales);
+    p.lora_a = ref_as_3d(p.lora_a);
+    p.lora_b = ref_as_3d(p.lora_b);
+    const int64_t *shape = p.weight.shape;
+    const moe_dtype dtype = p.lora_a.dtype ? MOE_F64 : MOE_F32; /* a whole model's may be large */
+    const moe_tensor plain =
+        moe_tensor_3d(ref_allocate(shape[0] * shape[1] * shape[2] * ref_element_bytes(dtype)),
+                      dtype, shape[0], shape[1], shape[2]);
+#pragma omp parallel for if (shape[0] * shape[1] * shape[2] > 1 << 20)
+    for (int64_t line = 0; line < shape[0] * shape[1]; line++)
+        for (int64_t in = 0; in < shape[2]; in++) {
+            const int64_t e = line / shape[1];
+            const int64_t out = line % shape[1];
+            double value = stored_value(&p, e, out, in);
+            for (int64_t r = 0; r < p.lora_a.shape[1]; r++)
+                value += ref_get(&p.lora_b, element_of(&p.lora_b, e, out, r)) *
+                         ref_get(&p.lora_a, element_of(&p.lora_a, e, r, in));
+            ref_set(&plain, line * shape[2] + in, value);
+        }
+    return is_stacked ? plain : ref_select(plain, 0);
+}
+
+void ref_adapter_add(ref_adapter_grads *grads, moe_tensor lora_a, moe_tensor lora_b,
+                     ref_matrix d_weight)
+{
+    const int64_t experts = lora_a.shape[0];
+    const int64_t rank = lora_a.shape[1];
+    const int64_t inputs = lora_a.shape[2];
+    const int64_t outputs = lora_b.shape[1];
+    if (!grads->d_lora_a.value)
+        grads->d_lora_a = ref_zeros(experts, rank * inputs);
+    grads->d_lora_b = ref_zeros(experts, outputs * rank);
+    for (int64_t e = 0; e < experts; e++) {
+        const ref_matrix own = ref_reshape(ref_take_rows(d_weight, &e, 1), outputs, inputs);
+        const ref_matrix a = ref_load(ref_select(lora_a, e));
+        const ref_matrix b = ref_load(ref_select(lora_b, e));
+        const ref_matrix d_a = ref_product(ref_transpose(b), ref_transpose(own));
+        ref_add_rows(grads->d_lora_a, &e, ref_reshape(d_a, 1, rank * inputs));
+        ref_add_rows(grads->d_lora_b, &e, ref_reshape(ref_product(own, a), 1, outputs * rank));
+    }
+}
