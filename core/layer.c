@@ -39,8 +39,7 @@ static void check_layer(moe_call *call, const moe_layer_args *given, bool is_for
     moe_check_capacity(call, args->capacity, is_forward, &l->routed.plan);
 
     const int64_t experts = l->routed.mlp.experts;
-    l->router.projection = moe_check_projection(call, "router", args->router, MOE_IN, x->dtype,
-                                                moe_stack(MOE_UNSTACKED, experts, x->shape[1]));
+    l->router.projection = moe_check_router(call, "router", args->router, MOE_IN, x, experts);
     l->router.top_k =
         moe_check_routing(call, args->routing, x->shape[0], experts, &l->router.route);
     l->router.route.live_tokens = args->live_tokens;
@@ -49,8 +48,8 @@ static void check_layer(moe_call *call, const moe_layer_args *given, bool is_for
         l->shared = moe_check_mlp(call, "shared", args->shared, x, MOE_UNSTACKED);
     else if (args->shared_gate)
         moe_refuse(call, MOE_ERROR_INVALID, "shared_gate", "there is no shared expert");
-    l->gate.projection = moe_check_projection(call, "shared_gate", args->shared_gate, MOE_OPTIONAL,
-                                              x->dtype, moe_stack(MOE_UNSTACKED, 1, x->shape[1]));
+    l->gate.projection =
+        moe_check_router(call, "shared_gate", args->shared_gate, MOE_OPTIONAL, x, 1);
     l->gate.top_k = 1;
     l->gate.route = (moe_route_desc){.score = MOE_SCORE_SIGMOID,
                                      .weighting = MOE_WEIGHTS_AS_SCORED,

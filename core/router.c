@@ -4,6 +4,16 @@
 #include "core/plan.h"
 #include "core/route.h"
 
+moe_projection moe_check_router(moe_call *call, const char *name, const moe_projection *given,
+                                unsigned use, const moe_tensor *x, int64_t outputs)
+{
+    const moe_projection own = moe_check_projection(call, name, given, use, x->dtype,
+                                                    moe_stack(MOE_UNSTACKED, outputs, x->shape[1]));
+    if (moe_is_quantised(&own.weight) || moe_present(&own.lora_a))
+        moe_refuse(call, MOE_ERROR_INVALID, name, "expected a plain weight with no adapter");
+    return own;
+}
+
 /* The live tokens are the plan of a routing that sends every token to expert 0. */
 moe_row_map moe_take_token_map(moe_call *call, int64_t tokens, moe_tensor live_tokens)
 {

@@ -11,6 +11,10 @@ typedef struct moe_router {
     int32_t top_k;
 } moe_router;
 
+/* A projection with no E dimension. It must be plain, or the logits would lose their accuracy. */
+moe_projection moe_check_router(moe_call *call, const char *name, const moe_projection *given,
+                                unsigned use, const moe_tensor *x, int64_t outputs);
+
 /* The map of one dense group over the live tokens, on the workspace. */
 moe_row_map moe_take_token_map(moe_call *call, int64_t tokens, moe_tensor live_tokens);
 

@@ -176,7 +176,7 @@ MOE_API moe_status moe_experts_backward(const moe_context *context, const moe_ex
 /* Backward ignores the outputs. Logits and weights are fp32, or fp64 for fp64. */
 typedef struct moe_layer_args {
     uint64_t size;
-    const moe_projection *router; /* [E,H] */
+    const moe_projection *router; /* [E,H]; like shared_gate, not quantised or adapted */
     const moe_routing *routing;
     const moe_mlp *experts;
     const moe_mlp *shared;             /* optional, with no E dimension and its own I */

@@ -75,10 +75,15 @@ LAYOUT(moe_product_args,
        TENSOR(moe_product_args, rows), TENSOR(moe_product_args, index),
        TENSOR(moe_product_args, d_y), TENSOR(moe_product_args, product));
 
-LAYOUT(moe_projection, TENSOR(moe_projection, weight), TENSOR(moe_projection, bias));
+LAYOUT(moe_projection,
+       FIELD(moe_projection, weight, CODES), TENSOR(moe_projection, bias),
+       FIELD(moe_projection, scales, SCALES), FIELD(moe_projection, block_out, INT32),
+       FIELD(moe_projection, block_in, INT32), TENSOR(moe_projection, lora_a),
+       TENSOR(moe_projection, lora_b));
 LAYOUT(moe_projection_grads,
        FIELD(moe_projection_grads, accumulate, INT32), TENSOR(moe_projection_grads, d_weight),
-       TENSOR(moe_projection_grads, d_bias));
+       TENSOR(moe_projection_grads, d_bias), TENSOR(moe_projection_grads, d_lora_a),
+       TENSOR(moe_projection_grads, d_lora_b));
 /* `in` is a keyword in Python, so there it is `x`. */
 LAYOUT(moe_gemm_args,
        STRUCT(moe_gemm_args, plan, moe_plan), STRUCT(moe_gemm_args, projection, moe_projection),

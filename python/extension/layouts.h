@@ -6,6 +6,8 @@
 
 typedef enum field_kind {
     FIELD_TENSOR,
+    FIELD_CODES,  /* a tensor whose bytes, if it is uint8, are pairs of E2M1 codes */
+    FIELD_SCALES, /* likewise, E8M0 scales */
     FIELD_BUFFER,
     FIELD_INT32,
     FIELD_INT64,

@@ -72,7 +72,11 @@ static bool set_value(arena *store, const field *f, void *at, const path *name, 
     int64_t number = 0;
     switch (f->kind) {
     case FIELD_TENSOR:
-        return tensor_read(value, store->device, name, at);
+        return tensor_read(value, store->device, name, 0, at);
+    case FIELD_CODES:
+        return tensor_read(value, store->device, name, MOE_E2M1, at);
+    case FIELD_SCALES:
+        return tensor_read(value, store->device, name, MOE_E8M0, at);
     case FIELD_BUFFER:
         return buffer_read(value, at);
     case FIELD_INT32:

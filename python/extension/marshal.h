@@ -10,7 +10,7 @@
 typedef struct arena {
     PyObject *device; /* where every tensor must lie; null if only shapes are wanted */
     size_t used;
-    uint64_t words[2048];
+    uint64_t words[4096];
 } arena;
 
 bool marshal_prepare(void);

@@ -1,8 +1,9 @@
 #include "python/extension/tensor.h"
 
 static const char *const dtype_names[] = {
-    [MOE_F32] = "float32",   [MOE_F64] = "float64", [MOE_F16] = "float16",
-    [MOE_BF16] = "bfloat16", [MOE_I32] = "int32",   [MOE_I64] = "int64"};
+    [MOE_F32] = "float32",   [MOE_F64] = "float64",       [MOE_F16] = "float16",
+    [MOE_BF16] = "bfloat16", [MOE_I32] = "int32",         [MOE_I64] = "int64",
+    [MOE_E2M1] = "uint8",    [MOE_E4M3] = "float8_e4m3fn"};
 enum { DTYPES = sizeof dtype_names / sizeof *dtype_names };
 
 enum { SHAPE, DTYPE, DEVICE, STRIDE, DATA_PTR, NBYTES, IS_NEG, DISPATCH, ATTRIBUTES };
@@ -69,11 +70,13 @@ static bool take_lengths(PyObject *tuple, const path *name, int32_t *rank, int64
     return !PyErr_Occurred();
 }
 
-static bool take_dtype(PyObject *given, const path *name, moe_dtype *dtype)
+static bool take_dtype(PyObject *given, const path *name, moe_dtype bytes_are, moe_dtype *dtype)
 {
     *dtype = DTYPES - 1;
     while (*dtype > 0 && dtypes[*dtype] != given)
         --*dtype;
+    if (*dtype == MOE_E2M1)
+        *dtype = bytes_are;
     if (given && !*dtype)
         refuse(PyExc_ValueError, name, "libmoe does not take %S", given);
     Py_XDECREF(given);
@@ -121,20 +124,26 @@ static bool check_type(PyObject *object, const path *name)
     return is_plain;
 }
 
-bool tensor_read(PyObject *object, PyObject *device, const path *name, moe_tensor *tensor)
+static bool read_memory(PyObject *object, PyObject *device, const path *name, moe_tensor *tensor)
+{
+    return take_device(get(object, DEVICE), device, name) && take_sign(ask(object, IS_NEG), name) &&
+           take_lengths(ask(object, STRIDE), name, &tensor->rank, tensor->stride) &&
+           take_address(ask(object, DATA_PTR), &tensor->memory);
+}
+
+bool tensor_read(PyObject *object, PyObject *device, const path *name, moe_dtype bytes_are,
+                 moe_tensor *tensor)
 {
     if ((device && !check_type(object, name)) ||
-        !take_dtype(get(object, DTYPE), name, &tensor->dtype) ||
-        !take_lengths(get(object, SHAPE), name, &tensor->rank, tensor->shape))
+        !take_dtype(get(object, DTYPE), name, bytes_are, &tensor->dtype) ||
+        !take_lengths(get(object, SHAPE), name, &tensor->rank, tensor->shape) ||
+        (device && !read_memory(object, device, name, tensor)))
         return false;
-    if (device)
-        return take_device(get(object, DEVICE), device, name) &&
-               take_sign(ask(object, IS_NEG), name) &&
-               take_lengths(ask(object, STRIDE), name, &tensor->rank, tensor->stride) &&
-               take_address(ask(object, DATA_PTR), &tensor->memory);
-    for (int i = tensor->rank - 1; i >= 0; i--)
-        tensor->stride[i] =
-            i == tensor->rank - 1 ? 1 : tensor->stride[i + 1] * tensor->shape[i + 1];
+    const int last = tensor->rank - 1;
+    for (int i = last; !device && i >= 0; i--)
+        tensor->stride[i] = i == last ? 1 : tensor->stride[i + 1] * tensor->shape[i + 1];
+    for (int i = last; tensor->dtype == MOE_E2M1 && i >= 0; i--)
+        *(i == last ? &tensor->shape[i] : &tensor->stride[i]) *= 2;
     return true;
 }
 

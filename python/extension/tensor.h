@@ -19,8 +19,10 @@ bool refuse(PyObject *type, const path *name, const char *format, ...);
 /* Imports PyTorch and looks up what the others need. */
 bool tensor_prepare(void);
 
-/* With no `device`, only `shape` and `dtype` are read, and the strides are dense. */
-bool tensor_read(PyObject *object, PyObject *device, const path *name, moe_tensor *tensor);
+/* With no `device`, only `shape` and `dtype` are read, and the strides are dense. `bytes_are` is
+ * the type that a uint8 tensor holds, or 0 if it may not be one. */
+bool tensor_read(PyObject *object, PyObject *device, const path *name, moe_dtype bytes_are,
+                 moe_tensor *tensor);
 
 /* From a dense tensor of bytes that the package allocated itself. */
 bool buffer_read(PyObject *object, moe_buffer *buffer);

@@ -12,6 +12,7 @@ from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
 from ._rows import combine, combine_product, dispatch, grouped_linear
 from ._transformers import Changes, patch, register_when_imported
+from ._weights import Fp8, LoRA, Mxfp4
 
 register_when_imported()
 
@@ -21,9 +22,12 @@ __all__ = [
     "Activation",
     "Changes",
     "DeviceInfo",
+    "Fp8",
     "LayerRouting",
+    "LoRA",
     "MoE",
     "MoEStatistics",
+    "Mxfp4",
     "Plan",
     "SharedExpert",
     "activate",

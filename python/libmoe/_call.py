@@ -29,7 +29,7 @@ class Call(Generic[Args]):
     """`kind` mirrors the C struct's inputs, and starts with the tensor that names the device.
 
     `results` describes the outputs by their C names. The other arguments list C names, in which
-    "parameters" stands for every projection's weight and bias:
+    "parameters" stands for every projection's weight, bias and adapter:
 
     differentiable: the inputs and outputs that have a gradient, which C calls d_NAME.
     keeps:          the outputs that backward reads; "saved" is the library's own buffer.
@@ -65,7 +65,7 @@ class Call(Generic[Args]):
         self.forgets = self._positions(forgets)
         self.casts = self._positions(casts)
         self.per_token = self._positions(per_token)
-        self.tensors = [i for i, kind in enumerate(self.schema.types) if kind == "Tensor"]
+        self.tensors = self.schema.tensors
         self.sum_of = {
             paths.index(_sibling(path, "weight")): i
             for i, path in enumerate(paths)
@@ -75,7 +75,9 @@ class Call(Generic[Args]):
 
     def _positions(self, names: Sequence[str]) -> list[int]:
         def is_parameter(path: str) -> bool:
-            return path.endswith((".weight", ".bias")) and path != "routing.bias"
+            return (
+                path.endswith((".weight", ".bias", ".lora_a", ".lora_b")) and path != "routing.bias"
+            )
 
         return [
             i

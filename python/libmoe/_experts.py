@@ -8,10 +8,11 @@ from ._activation import Activation, resolve
 from ._call import Results
 from ._operator import Operator
 from ._plan import Capacity, Keep, make_capacity
-from ._rows import Projection
 from ._tensors import indices, matrix, restore, vectors
+from ._weights import Projection, Weight, make_projection
 
-GateUp = Tensor | tuple[Tensor, Tensor]
+GateUp = Weight | tuple[Weight, Weight]
+OneOrTwo = Tensor | tuple[Tensor, Tensor]
 
 
 class Mlp(NamedTuple):
@@ -22,25 +23,27 @@ class Mlp(NamedTuple):
 
 
 def make_mlp(
+    x: Tensor,
     gate_up: GateUp,
-    down: Tensor,
-    gate_up_bias: GateUp | None,
+    down: Weight,
+    gate_up_bias: OneOrTwo | None,
     down_bias: Tensor | None,
     activation: str | Activation,
-    sums: tuple[GateUp, Tensor] | None = None,
+    sums: tuple[OneOrTwo, Tensor] | None = None,
 ) -> Mlp:
     gate_up_sum, down_sum = (None, None) if sums is None else sums
-    last, function = Projection(down, down_bias, down_sum), resolve(activation)
-    if isinstance(gate_up, Tensor):
+    last, function = make_projection("down", down, down_bias, down_sum, x), resolve(activation)
+    if not isinstance(gate_up, (tuple, list)):
         if isinstance(gate_up_bias, tuple) or isinstance(gate_up_sum, tuple):
             raise TypeError("gate_up: is one tensor, so its bias and its sum may not be pairs")
-        return Mlp(Projection(gate_up, gate_up_bias, gate_up_sum), None, last, function)
+        first = make_projection("gate_up", gate_up, gate_up_bias, gate_up_sum, x)
+        return Mlp(first, None, last, function)
     if isinstance(gate_up_bias, Tensor) or isinstance(gate_up_sum, Tensor):
         raise TypeError("gate_up: is a pair, so its bias and its sum must be pairs")
-    if not isinstance(gate_up, (tuple, list)) or len(gate_up) != 2:
-        raise TypeError(f"gate_up: expected a tensor or a pair (gate, up), got {type(gate_up)}")
+    if len(gate_up) != 2:
+        raise TypeError(f"gate_up: expected a pair (gate, up), got {len(gate_up)} items")
     biases, totals = gate_up_bias or (None, None), gate_up_sum or (None, None)
-    gate, up = [Projection(gate_up[i], biases[i], totals[i]) for i in range(2)]
+    gate, up = [make_projection("gate_up", gate_up[i], biases[i], totals[i], x) for i in range(2)]
     return Mlp(gate, up, last, function)
 
 
@@ -75,8 +78,8 @@ def experts(
     ids: Tensor,
     weights: Tensor,
     gate_up: GateUp,
-    down: Tensor,
-    gate_up_bias: GateUp | None = None,
+    down: Weight,
+    gate_up_bias: OneOrTwo | None = None,
     down_bias: Tensor | None = None,
     activation: str | Activation = "swiglu",
     *,
@@ -85,21 +88,21 @@ def experts(
     keep: Keep = "lowest_slot",
     expert_map: Tensor | None = None,
     live_tokens: Tensor | None = None,
-    accumulate_into: tuple[GateUp, Tensor] | None = None,
+    accumulate_into: tuple[OneOrTwo, Tensor] | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts: x [..., H] with ids and weights [..., k].
 
     `gate_up` is [E, 2I, H], or a pair of [E, I, H], or [E, I, H] if the activation has no gate;
-    `down` is [E, H, I]. Pass `.mT` views of weights that are stored the other way round. An id
-    outside [0, E) is absent. `weight_on_input` weights the experts' input, as Llama-4 does.
-    `accumulate_into` is that of `grouped_linear`, for gate_up and down. The other options are
-    those of `plan`.
+    `down` is [E, H, I]. Pass `.mT` views of weights that are stored the other way round. Each
+    weight may also be an `Mxfp4`, an `Fp8` or a `LoRA`. An id outside [0, E) is absent.
+    `weight_on_input` weights the experts' input, as Llama-4 does. `accumulate_into` is that of
+    `grouped_linear`, for gate_up and down. The other options are those of `plan`.
     """
     args = _ExpertsArgs(
         vectors("x", x),
         matrix("ids", ids),
         matrix("weights", weights),
-        make_mlp(gate_up, down, gate_up_bias, down_bias, activation, accumulate_into),
+        make_mlp(x, gate_up, down, gate_up_bias, down_bias, activation, accumulate_into),
         indices(expert_map),
         indices(live_tokens),
         make_capacity(capacity, keep),

@@ -8,20 +8,20 @@ from typing_extensions import Unpack
 
 from ._activation import Activation
 from ._call import Results
-from ._experts import GateUp, Mlp, make_mlp
+from ._experts import GateUp, Mlp, OneOrTwo, make_mlp
 from ._operator import Operator
 from ._plan import Capacity, Keep, make_capacity
 from ._routing import GroupScore, Order, Routing, Score, make_routing
-from ._rows import Projection
 from ._tensors import indices, real_dtype, restore, vectors
+from ._weights import Projection, Weight
 
 
 class SharedExpert(NamedTuple):
     """An expert that every token visits: `gate_up` [2I, H] or a pair, and `down` [H, I]."""
 
     gate_up: GateUp
-    down: Tensor
-    gate_up_bias: GateUp | None = None
+    down: Weight
+    gate_up_bias: OneOrTwo | None = None
     down_bias: Tensor | None = None
     gate: Tensor | None = None
     """[1, H]: its output is multiplied by sigmoid(gate @ x)."""
@@ -80,7 +80,7 @@ class LayerOptions(TypedDict, total=False):
     """The keywords of `layer`, for type checkers."""
 
     router_bias: Tensor | None
-    gate_up_bias: GateUp | None
+    gate_up_bias: OneOrTwo | None
     down_bias: Tensor | None
     activation: str | Activation
     shared: SharedExpert | None
@@ -104,7 +104,7 @@ def layer(
     x: Tensor,
     router: Tensor,
     gate_up: GateUp,
-    down: Tensor,
+    down: Weight,
     k: int,
     *,
     return_routing: Literal[False] = False,
@@ -117,7 +117,7 @@ def layer(
     x: Tensor,
     router: Tensor,
     gate_up: GateUp,
-    down: Tensor,
+    down: Weight,
     k: int,
     *,
     return_routing: Literal[True],
@@ -129,12 +129,12 @@ def layer(
     x: Tensor,
     router: Tensor,
     gate_up: GateUp,
-    down: Tensor,
+    down: Weight,
     k: int,
     *,
     return_routing: bool = False,
     router_bias: Tensor | None = None,
-    gate_up_bias: GateUp | None = None,
+    gate_up_bias: OneOrTwo | None = None,
     down_bias: Tensor | None = None,
     activation: str | Activation = "swiglu",
     shared: SharedExpert | None = None,
@@ -161,7 +161,7 @@ def layer(
     if shared is not None:
         function = activation if shared.activation is None else shared.activation
         shared_mlp = make_mlp(
-            shared.gate_up, shared.down, shared.gate_up_bias, shared.down_bias, function
+            x, shared.gate_up, shared.down, shared.gate_up_bias, shared.down_bias, function
         )
         shared_gate = None if shared.gate is None else Projection(shared.gate, None)
     args = _LayerArgs(
@@ -170,7 +170,7 @@ def layer(
         make_routing(
             k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, ids
         ),
-        make_mlp(gate_up, down, gate_up_bias, down_bias, activation),
+        make_mlp(x, gate_up, down, gate_up_bias, down_bias, activation),
         shared_mlp,
         shared_gate,
         indices(live_tokens),

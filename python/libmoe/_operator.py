@@ -43,20 +43,23 @@ class Operator(Call[Args]):
     ) -> None:
         super().__init__(function, kind, results, **roles)
         self.op = self._define(self.name, "bool save", self._forward_kernel, self._forward_fake)
-        _library.impl(self.name, self._autograd_kernel, "Autograd")
+        _library.impl(self.name, self._on_leaves(self._autograd_kernel), "Autograd")
         for key in ("AutocastCPU", "AutocastCUDA") if self.casts else ():
-            _library.impl(self.name, self._autocast_kernel, key)
+            _library.impl(self.name, self._on_leaves(self._autocast_kernel), key)
         if self.learners:
             extras = "Tensor[] kept, Tensor?[] d_outputs, int[] wanted"
             self.backward_op = self._define(
                 f"{self.name}_backward", extras, self._backward_kernel, self._backward_fake
             )
 
+    def _on_leaves(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda *arguments: kernel(*self.schema.from_arguments(arguments))
+
     def _define(self, name: str, extras: str, kernel: Any, fake: Any) -> Any:
         schema = f"{name}({self.schema.declaration()}, {extras}) -> Tensor[]"
         _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-        _library.impl(name, kernel, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"libmoe::{name}", fake, lib=_library)
+        _library.impl(name, self._on_leaves(kernel), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"libmoe::{name}", self._on_leaves(fake), lib=_library)
         return getattr(torch.ops.libmoe, name).default
 
     def __call__(self, args: Args) -> Sequence[Tensor]:
@@ -65,14 +68,17 @@ class Operator(Call[Args]):
             for i in self.tensors:
                 if hasattr(leaves[i], "device_mesh"):
                     raise TypeError(f"{self.schema.paths[i]}: got a DTensor; pass its to_local()")
-            outputs: Sequence[Tensor] = self.op(*leaves, False)
-            return outputs
+            return self._dispatch(leaves, False)
         # Routing and the other calls with one such input are spared the cost of flattening.
         if (len(self.learners) > 1 or args[0].requires_grad) and torch.is_grad_enabled():
             leaves = self.schema.flatten(args)
             if self._learns(leaves):
                 return self._record(args, leaves, dispatched=False, save=False)
         return self.forward(args, False)
+
+    def _dispatch(self, leaves: Sequence[Any], save: bool) -> Sequence[Tensor]:
+        outputs: Sequence[Tensor] = self.op(*self.schema.to_arguments(leaves), save)
+        return outputs
 
     def _learns(self, leaves: Sequence[Any]) -> bool:
         return any(getattr(leaves[i], "requires_grad", False) for i in self.learners)
@@ -118,20 +124,18 @@ class Operator(Call[Args]):
 
     def below_autograd(self, *leaves: Any) -> Sequence[Tensor]:
         with torch._C._AutoDispatchBelowAutograd():
-            outputs: Sequence[Tensor] = self.op(*leaves)
-        return outputs
+            return self._dispatch(leaves, leaves[-1])
 
     def _autocast_kernel(self, *leaves: Any) -> Sequence[Tensor]:
         """PyTorch's own rule would also round the routing weights and the selection bias."""
         dtype = torch.get_autocast_dtype(leaves[0].device.type)
         cast = list(leaves)
         for i in self.casts:
-            if cast[i] is not None and cast[i].dtype != torch.float64:
+            if cast[i] is not None and cast[i].element_size() in (2, 4):  # not fp64, and not codes
                 cast[i] = cast[i].to(dtype)
         keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
         with torch._C._ExcludeDispatchKeyGuard(keys.add(torch._C.DispatchKey.AutocastCUDA)):
-            outputs: Sequence[Tensor] = self.op(*cast)
-        return outputs
+            return self._dispatch(cast, cast[-1])
 
 
 class LibmoeFunction(torch.autograd.Function):
@@ -173,7 +177,7 @@ class LibmoeFunction(torch.autograd.Function):
         wanted = [i for i in needed if i not in ctx.sums]
         sums = {i: total for i, total in ctx.sums.items() if i in needed}
         if _needs_dispatcher(d_first) and not sums:
-            grads = op.backward_op(*leaves, kept, given, wanted)
+            grads = op.backward_op(*op.schema.to_arguments(leaves), kept, given, wanted)
         else:
             grads = op.backward(leaves, kept, given, wanted, sums)
         found = dict(zip(wanted, grads, strict=True))

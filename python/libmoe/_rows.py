@@ -9,6 +9,7 @@ from ._call import Results
 from ._operator import Operator
 from ._plan import Plan, PlanArrays
 from ._tensors import indices, matrix, optional_matrix, restore, vectors
+from ._weights import Projection, Weight, make_projection
 
 
 class _DispatchArgs(NamedTuple):
@@ -90,12 +91,6 @@ def combine_product(rows: Tensor, index: Tensor, d_y: Tensor) -> Tensor:
     return _product(args)[0]
 
 
-class Projection(NamedTuple):
-    weight: Tensor
-    bias: Tensor | None
-    py_sum: Tensor | None = None  # what the weight's gradient is added to
-
-
 class _GemmArgs(NamedTuple):
     x: Tensor
     weights: Tensor | None
@@ -125,7 +120,7 @@ _gemm = Operator(
 
 def grouped_linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight,
     plan: Plan | Tensor | None,
     bias: Tensor | None = None,
     *,
@@ -149,5 +144,6 @@ def grouped_linear(
     elif plan is not None:
         arrays = PlanArrays(indices(plan), None, None, False)
     scale = optional_matrix("weights", weights)
-    projection = Projection(weight, bias, accumulate_into)
-    return _gemm(_GemmArgs(vectors("x", x), scale, projection, arrays, x_at, out_at, dtype))[0]
+    x = vectors("x", x)
+    projection = make_projection("weight", weight, bias, accumulate_into, x)
+    return _gemm(_GemmArgs(x, scale, projection, arrays, x_at, out_at, dtype))[0]

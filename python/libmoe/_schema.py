@@ -1,7 +1,7 @@
 """Nested named tuples as the flat argument lists that PyTorch's operators and autograd take."""
 
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,10 +36,25 @@ class Schema:
                 self.paths += [f"{name}.{path}" for path in inner.paths]
                 self.types += inner.types
         self.absent = [None] * len(self.paths)
+        self.tensors = [i for i, kind in enumerate(self.types) if kind == "Tensor"]
+        self.options = [i for i, kind in enumerate(self.types) if kind != "Tensor"]
 
     def declaration(self) -> str:
-        names = (path.replace(".", "_") for path in self.paths)
-        return ", ".join(f"{kind}? {name}" for kind, name in zip(self.types, names, strict=True))
+        """An operator may have only 64 arguments, so the tensors go in one list."""
+        options = [f"{self.types[i]}? {self.paths[i].replace('.', '_')}" for i in self.options]
+        return ", ".join(["Tensor?[] tensors", *options])
+
+    def to_arguments(self, leaves: Sequence[Any]) -> list[Any]:
+        return [[leaves[i] for i in self.tensors], *[leaves[i] for i in self.options]]
+
+    def from_arguments(self, arguments: Sequence[Any]) -> list[Any]:
+        """The leaves, and then whatever arguments follow the declared ones."""
+        leaves = [*self.absent, *arguments[1 + len(self.options) :]]
+        for i, tensor in zip(self.tensors, arguments[0], strict=True):
+            leaves[i] = tensor
+        for i, option in zip(self.options, arguments[1:], strict=False):
+            leaves[i] = option
+        return leaves
 
     def flatten(self, args: Any) -> list[Any]:
         leaves = []

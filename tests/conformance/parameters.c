@@ -35,6 +35,20 @@ bool check_is_cpu(check *c)
     return strcmp(info.backend, "cpu") == 0;
 }
 
+/* Both of an adapter's products are stored in the activations' type. To keep z exact, each row of
+ * lora_a picks two inputs, and lora_b is in sixteenths. */
+static void make_adapter_exact(check *c, const projection *p)
+{
+    const moe_tensor a = ref_as_3d(p->lora_a.host);
+    fill_with(a, 0);
+    for (int64_t pick = 0; pick < 2 * a.shape[0] * a.shape[1]; pick++) {
+        const moe_tensor row =
+            ref_select(ref_select(a, pick / 2 / a.shape[1]), pick / 2 % a.shape[1]);
+        ref_set(&row, draw_below(c, row.shape[0]) * row.stride[0], pick % 2 ? 1 : -1);
+    }
+    draw_between(c, p->lora_b.host, -0.09, 0.09, 1. / 16);
+}
+
 projection projection_new(check *c, const char *name, parameter_options options, extent shape,
                           double deviation, double step)
 {
@@ -60,6 +74,8 @@ projection projection_new(check *c, const char *name, parameter_options options,
         p.lora_a = random_input(c, joined(name, ".lora_a"), dtype, a, options.layout, amplitude);
         p.lora_b = random_input(c, joined(name, ".lora_b"), dtype, b, options.layout,
                                 1 / sqrt(options.rank));
+        if (step != 0)
+            make_adapter_exact(c, &p);
         p.call.lora_a = p.lora_a.device;
         p.call.lora_b = p.lora_b.device;
         host.lora_a = p.lora_a.host;

@@ -92,7 +92,7 @@ static const experts_case in_experts[] = {
     {{"fp8-odd", COMMON, SMALL, ODD}, {9, 45, 35, 3, 2}, WILD, INFERENCE, {{ROWS, BIAS, FP8, .block = {3, 32}}}},
     {{"adapters", ALL, SMALL}, {30, 24, 16, 3, 2}, WILD, INFERENCE, {{ROWS, BIAS, .rank = 8}}},
     {{"adapters-two-tensors", ALL, SMALL, ODD}, {30, 17, 16, 3, 2}, WILD, 0, {{COLUMNS, .fp32_grads = true, .accumulate = true, .rank = 3}, .two_tensors = true}},
-    {{"adapters-mxfp4", COMMON, SMALL}, {5, 32, 32, 3, 2}, WILD, EACH_ALONE, {{ROWS, BIAS, MX, .rank = 8}, {.gating = MOE_GATE_INTERLEAVED}}},
+    {{"adapters-mxfp4", COMMON, SMALL}, {5, 32, 32, 3, 2}, WILD, EACH_ALONE, {{ROWS, BIAS, MX, .rank = 8}, GPT_OSS_ACTIVATION}},
     {{"adapters-on-up", COMMON, SMALL}, {20, 24, 16, 3, 2}, WILD, 0, {{FP8, .rank = 8}, .two_tensors = true, .bare_gate = true}, .weight_on_input = true},
     {{"no-tokens", COMMON, SMALL}, {0, 32, 32, 3, 2}, UNIFORM, 0, {{MX, .rank = 8}}},
 
@@ -117,8 +117,8 @@ static const experts_case in_experts[] = {
 
 static const layer_case in_layer[] = {
     {{"mxfp4", COMMON, SMALL}, {9, 64, 32, 4, 2}, INFERENCE, .mlp = {{ROWS, BIAS, MX}}, .shared_width = 64},
-    {{"adapters", ALL, SMALL}, {40, 24, 16, 4, 2}, 0, .mlp = {{.rank = 4}}, .router = {ROWS, BIAS, .rank = 2}, .shared_width = 24, .shared_gate = true, .live = 37},
-    {{"fp8", COMMON, NORMAL}, {150, 144, 80, 4, 2}, INFERENCE, .mlp = {{FP8, .rank = 8}}, .router = {FP8}, .shared_width = 136},
+    {{"adapters", ALL, SMALL}, {40, 24, 16, 4, 2}, 0, .mlp = {{.rank = 4}}, .shared_width = 24, .shared_gate = true, .live = 37},
+    {{"fp8", COMMON, NORMAL}, {150, 144, 80, 4, 2}, INFERENCE, .mlp = {{FP8, .rank = 8}}, .shared_width = 136},
 };
 /* clang-format on */
 

@@ -9,7 +9,7 @@ import transformers
 
 import libmoe
 
-from . import experts, layer, routing
+from . import experts, layer, quantised, routing
 from .report import draw_chart, markdown
 from .timing import Row
 from .workload import MODELS
@@ -25,6 +25,7 @@ TABLES = {
     "sweep": (experts.sweep, ["qwen3-30b"]),
     "layer": (layer.layer, ["gpt-oss-test"]),
     "decode": (experts.decode, TWO_MODELS),
+    "quantised": (quantised.quantised, TWO_MODELS),
     "routing": (routing.routing, [""]),
 }
 

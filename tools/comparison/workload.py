@@ -106,7 +106,7 @@ def training(
 ) -> Callable[[], list[Tensor]]:
     """A job that gives y, and the gradient of every operand that has one."""
     tensors = [t for item in operands for t in (item if isinstance(item, tuple) else (item,))]
-    leaves = [tensor for tensor in tensors if tensor.requires_grad]
+    leaves = [tensor for tensor in tensors if getattr(tensor, "requires_grad", False)]
 
     def step() -> list[Tensor]:
         y = experts(*operands)

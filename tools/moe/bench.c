@@ -39,6 +39,8 @@ static void count_work(report *r, const layer_case *model, operation op, double 
     const double k = r->shape.top_k;
     const double matrices = model->mlp.activation.gating == MOE_GATE_NONE ? 2 : 3;
     const double expert = matrices * hidden * (double)r->shape.width;
+    const moe_dtype codes = model->mlp.parameters.codes;
+    const double expert_bytes = expert * (codes == MOE_E2M1 ? 17. / 32 : codes ? 1 : size);
     const double dense =
         op == LAYER ? hidden * (experts + matrices * (double)model->shared_width) : 0;
     if (op == ROUTE) {
@@ -49,9 +51,10 @@ static void count_work(report *r, const layer_case *model, operation op, double 
         r->bytes[1] = tokens * hidden * (2 * k + 1) * size;
     } else {
         r->flops[0] = 2 * tokens * (k * expert + dense);
-        r->flops[1] = 2 * r->flops[0];
-        r->bytes[0] = (used * expert + dense + 2 * tokens * hidden) * size;
-        r->bytes[1] = ((used + experts) * expert + 2 * dense + 3 * tokens * hidden) * size;
+        r->flops[1] = (codes ? 1 : 2) * r->flops[0]; /* codes have no gradient */
+        r->bytes[0] = used * expert_bytes + (dense + 2 * tokens * hidden) * size;
+        r->bytes[1] = (used + (codes ? 0 : experts)) * expert_bytes +
+                      (2 * dense + 3 * tokens * hidden) * size;
     }
 }
 
@@ -63,7 +66,9 @@ static bool fits_in_memory(report r, const layer_case *model, operation op, bool
     const double operands = r.bytes[!forward_only];
     const double oracle = op >= ROUTE ? 24 * operands / (double)ref_element_bytes(r.dtype)
                                       : 48 * (double)r.shape.tokens * (double)r.shape.hidden;
-    const double needed = (r.device.is_gpu ? 1.5 : 2.5) * operands + oracle;
+    const moe_dtype codes = op < ROUTE ? model->mlp.parameters.codes : 0;
+    const double decoded = codes == MOE_E2M1 ? 8 * operands : codes ? 4 * operands : 0;
+    const double needed = (r.device.is_gpu ? 1.5 : 2.5) * operands + oracle + decoded;
     const double present = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     if (needed > present)
         fprintf(stderr,
@@ -125,9 +130,11 @@ int bench_command(char **arguments)
 {
     static const char *const operations[] = {"layer", "experts", "route", "combine", NULL};
     static const char *const dtypes[] = {"fp32", "fp64", "fp16", "bf16", NULL};
+    static const char *const formats[] = {"mxfp4", "fp8", NULL};
     static report r = {.device.size = sizeof r.device, .operation = "layer"};
     const char *backend = NULL;
     const char *dtype = "bf16";
+    const char *weights = NULL;
     bool forward_only = false;
     bool json = false;
     bool list = false;
@@ -142,6 +149,7 @@ int bench_command(char **arguments)
                                               {"--experts", &shape.experts, NULL},
                                               {"--top-k", &shape.top_k, NULL},
                                               {"--dtype", &dtype, NULL},
+                                              {"--weights", &weights, NULL},
                                               {"--op", &r.operation, NULL},
                                               {"--forward", NULL, &forward_only},
                                               {"--json", NULL, &json},
@@ -158,7 +166,11 @@ int bench_command(char **arguments)
         fprintf(stderr, "moe: %s\n", moe_error_get());
         return EXIT_FAILURE;
     }
-    const layer_case model = choose_model(&shape, r.device.is_gpu);
+    layer_case model = choose_model(&shape, r.device.is_gpu);
+    if (weights) {
+        model.mlp.parameters.codes = MOE_E2M1 + parse_choice("--weights", weights, formats);
+        model.mlp.parameters.layout = ROWS;
+    }
     r.model = model.head.name;
     r.shape = model.shape;
     const bool passed = run_operation(device, &r, model, op, forward_only);

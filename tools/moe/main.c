@@ -14,7 +14,7 @@ static const char usage[] =
     "       moe bench [--backend B] [--tier T] [--model NAME] [--tokens T]\n"
     "                 [--hidden H] [--intermediate I] [--experts E] [--top-k K]\n"
     "                 [--dtype bf16|fp32|fp16|fp64] [--op layer|experts|route|combine]\n"
-    "                 [--forward] [--json] [--list]\n"
+    "                 [--weights mxfp4|fp8] [--forward] [--json] [--list]\n"
     "       moe --help | --version\n";
 
 void usage_error(const char *format, ...)

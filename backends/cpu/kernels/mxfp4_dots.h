@@ -21,9 +21,12 @@ INLINE nibble_table nibble_table_of(const moe_real values[16])
 
 INLINE void vec_look_up_nibbles(vec to[WORD_CODES], const uint8_t *from, nibble_table table)
 {
-    for (int j = 0; j < WORD_CODES; j++)
+    for (int j = 0; j < WORD_CODES; j++) {
+        moe_real lanes[LANES];
         for (int lane = 0; lane < LANES; lane++)
-            to[j][lane] = table[from[4 * lane + j / 2] >> (j % 2 * 4) & 15];
+            lanes[lane] = table[from[4 * lane + j / 2] >> (j % 2 * 4) & 15];
+        to[j] = vec_load(lanes);
+    }
 }
 #endif
 
