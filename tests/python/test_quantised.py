@@ -1,0 +1,111 @@
+"""Quantised weights and adapters in the functions."""
+
+import pytest
+import torch
+
+import libmoe
+import reference
+from quantised import fp8, mxfp4
+from reference import BOUNDS, assert_near, assert_same_function, make_experts, normal
+
+FORMATS = pytest.mark.parametrize("draw", [mxfp4, fp8])
+E, H, WIDTH = 6, 64, 96
+
+
+def without_weights(device, dtype, tokens):
+    tensors = make_experts(device, dtype, T=tokens, H=H, width=WIDTH, E=E, bias=True)
+    del tensors["gate_up"], tensors["down"]
+    return tensors
+
+
+def adapters(device, dtype, rank=8):
+    shapes = {"a1": (rank, H), "b1": (2 * WIDTH, rank), "a2": (rank, WIDTH), "b2": (H, rank)}
+    return {n: normal(E, *s, device=device, dtype=dtype, scale=0.1) for n, s in shapes.items()}
+
+
+def adapted(gate_up, down):
+    def run(a1, b1, a2, b2, **rest):
+        first, last = libmoe.LoRA(gate_up, a1, b1, 2.0), libmoe.LoRA(down, a2, b2)
+        return libmoe.experts(gate_up=first, down=last, **rest)
+
+    return run
+
+
+def merged(gate_up, down):
+    def run(a1, b1, a2, b2, **rest):
+        return reference.experts(gate_up=gate_up + 2 * b1 @ a1, down=down + b2 @ a2, **rest)
+
+    return run
+
+
+@FORMATS
+@pytest.mark.parametrize("tokens", [3, 150])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_experts_train_through_frozen_codes(device, draw, tokens, dtype):
+    (gate_up, first), (down, last) = draw(E, 2 * WIDTH, H, device), draw(E, H, WIDTH, device)
+    tensors = without_weights(device, dtype, tokens)
+    if dtype == torch.float32 and device.type != "cpu":
+        with pytest.raises(NotImplementedError, match="only a CPU"):
+            libmoe.experts(gate_up=gate_up, down=down, **tensors)
+        return
+    assert_same_function(
+        lambda **rest: libmoe.experts(gate_up=gate_up, down=down, **rest),
+        lambda **rest: reference.experts(gate_up=first.double(), down=last.double(), **rest),
+        tensors,
+        BOUNDS[dtype],
+    )
+
+
+@pytest.mark.parametrize("draw", [mxfp4, fp8, None])
+def test_adapters_get_their_gradients(device, draw):
+    drawn = [(draw or mxfp4)(E, *shape, device) for shape in ((2 * WIDTH, H), (H, WIDTH))]
+    bases = [packed if draw else values.half() for packed, values in drawn]
+    tensors = without_weights(device, torch.float16, 40) | adapters(device, torch.float16)
+    theirs = merged(*(values.double() for _, values in drawn))
+    assert_same_function(adapted(*bases), theirs, tensors, BOUNDS[torch.float16])
+
+
+@FORMATS
+def test_compiled_under_autocast(device, draw):
+    function = adapted(draw(E, 2 * WIDTH, H, device)[0], draw(E, H, WIDTH, device)[0])
+    tensors = without_weights(device, torch.float32, 9) | adapters(device, torch.float32)
+    leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+    torch.compiler.reset()
+    results = []
+    for run in function, torch.compile(function, fullgraph=True, backend="aot_eager"):
+        with torch.autocast(device.type, torch.bfloat16):
+            y = run(**tensors)
+        results.append([y, *torch.autograd.grad(y.sum(), leaves)])
+    assert results[0][0].dtype == torch.bfloat16
+    assert all(map(torch.equal, *results))
+
+
+def test_a_linear_layer_and_a_shared_expert(device):
+    x = normal(5, H, device=device, dtype=torch.float16)
+    (packed, values), (down, _) = fp8(E, 2 * WIDTH, H, device), fp8(E, H, WIDTH, device)
+    first, last = (libmoe.Fp8(w.weight[0], w.scales[0], w.block) for w in (packed, down))
+    z = libmoe.grouped_linear(x, first, None)
+    assert_near(z, x.float() @ values[0].T, 2e-3)
+    arguments = (x, normal(E, H, device=device, dtype=x.dtype), packed, down, 2)
+    shared = libmoe.grouped_linear(libmoe.activate(z), last, None)
+    y = libmoe.layer(*arguments, shared=libmoe.SharedExpert(first, last))
+    assert_near(y, libmoe.layer(*arguments).float() + shared, 2e-3)
+
+
+def test_refusals(device):
+    x, offsets = torch.ones(4, H, device=device).half(), torch.tensor([0, 4], device=device)
+    mx, f8 = mxfp4(1, 32, H, device)[0], fp8(1, 32, H, device)[0]
+    a = torch.ones(1, 4, H, device=device)
+    for weight, complaint in [
+        (libmoe.Fp8(f8.weight.clone().requires_grad_(), f8.scales, f8.block), "has no gradient"),
+        (libmoe.Fp8(f8.weight, f8.scales), r"scales: expected shape \[1, 1, 1\], got \[1, 2, 2\]"),
+        (libmoe.Fp8(f8.weight, f8.scales, (16, 48)), "block_in: expected a multiple of 32"),
+        (libmoe.Fp8(f8.weight.mT.contiguous().mT, f8.scales, f8.block), "unit inner stride"),
+        (libmoe.Fp8(f8.weight.half(), f8.scales), "scales: the weight is not quantised"),
+        (f8.weight, "scales: missing"),
+        (libmoe.Mxfp4(mx.blocks, mx.scales.float()), "scales: expected e8m0, got fp32"),
+        (libmoe.Mxfp4(mx.blocks.flatten(-2), mx.scales), "blocks: expected uint8"),
+        (libmoe.LoRA(mx, a, a), r"lora_b: expected shape \[1, 32, 4\]"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            libmoe.grouped_linear(x, weight, offsets)
