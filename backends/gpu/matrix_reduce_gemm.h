@@ -71,13 +71,13 @@ __global__ void __launch_bounds__((MatrixTile<Matrix, Shape, T>::threads))
 {
     if constexpr (Matrix::in_this_pass) {
         using Product = MatrixTile<Matrix, Shape, T>;
-        using Source = RowSource<T, typename Product::template LeftPanel<false>>;
-        static_assert(Shape::rows == Shape::columns);
+        using Left = RowSource<T, typename Product::template LeftPanel<false>>;
+        using Right = RowSource<T, typename Product::template RightPanel<false>>;
         port::enter_kernel();
-        const ReduceTile<Shape::rows> tile(p);
+        const ReduceTile<Shape::rows, Shape::columns> tile(p);
         Product product;
-        product.multiply(tile.rows.size(), Source(p.map, p.left, tile.rows, tile.top),
-                         Source(p.map, p.right, tile.rows, tile.left));
+        product.multiply(tile.rows.size(), Left(p.map, p.left, tile.rows, tile.top),
+                         Right(p.map, p.right, tile.rows, tile.left));
         product.drain(lesser(Shape::rows, p.left.width - tile.top),
                       [&](const float *staged, int stride, int first, int end) {
                           tile.template store<Product::threads>(p, staged, stride, first, end);
@@ -99,7 +99,7 @@ struct MatrixReduceGemm {
     static bool accepts(const Device &device, const moe_reduce_gemm_desc &desc,
                         int64_t *scratch_bytes)
     {
-        *scratch_bytes = splits_bytes(device, desc, Shape::rows);
+        *scratch_bytes = splits_bytes(device, desc, {Shape::rows, Shape::columns});
         return !(desc.head.extras & ~uint32_t(MOE_EXTRA_PLACES)) && size_of(desc.left.dtype) == 2 &&
                vectors_in_packs(desc.left) && vectors_in_packs(desc.right) &&
                shared_bytes <= device.shared_limit;
@@ -113,7 +113,7 @@ struct MatrixReduceGemm {
     static moe_status launch(moe_launch *call, const moe_reduce_gemm_desc &desc)
     {
         return with_16_bit_type(desc.left.dtype, [&](auto type) {
-            return run_reduce_gemm(call, desc, Shape::rows,
+            return run_reduce_gemm(call, desc, {Shape::rows, Shape::columns},
                                    matrix_reduce_gemm_kernel<Matrix, Shape, decltype(type)>,
                                    threads, shared_bytes);
         });

@@ -9,18 +9,37 @@
 namespace moe
 {
 
-inline int64_t tiles_of(const moe_reduce_gemm_desc &desc, int tile)
+struct TileSize {
+    int rows, columns;
+
+    TileSize(int side) : rows(side), columns(side)
+    {
+    }
+    TileSize(int height, int width) : rows(height), columns(width)
+    {
+    }
+};
+
+/* Stores run along N, so a transposed output is made as the transposed product. */
+inline bool is_turned(const moe_reduce_gemm_desc &desc)
 {
-    const int64_t *shape = desc.out.shape;
-    return shape[0] * ceil_div(shape[1], tile) * ceil_div(shape[2], tile);
+    return desc.out.stride[2] != 1 && desc.out.stride[1] == 1;
 }
 
-inline int splits_of(const Device &device, const moe_reduce_gemm_desc &desc, int tile)
+inline int64_t tiles_of(const moe_reduce_gemm_desc &desc, TileSize tile)
+{
+    const int64_t *shape = desc.out.shape;
+    const int turned = is_turned(desc);
+    return shape[0] * ceil_div(shape[1 + turned], tile.rows) *
+           ceil_div(shape[2 - turned], tile.columns);
+}
+
+inline int splits_of(const Device &device, const moe_reduce_gemm_desc &desc, TileSize tile)
 {
     return count_splits(desc.map, tiles_of(desc, tile), 2 * device.multiprocessors);
 }
 
-inline int64_t splits_bytes(const Device &device, const moe_reduce_gemm_desc &desc, int tile)
+inline int64_t splits_bytes(const Device &device, const moe_reduce_gemm_desc &desc, TileSize tile)
 {
     const int splits = splits_of(device, desc, tile);
     const int64_t *shape = desc.out.shape;
@@ -70,15 +89,13 @@ struct ReduceGemm {
     bool packed; /* both operands are in whole chunks */
 };
 
-/* Runs a kernel whose tiles are `tile` square. */
 template <typename T>
-moe_status run_reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc, int tile,
+moe_status run_reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc, TileSize tile,
                            void (*kernel)(ReduceGemm<T>), int threads, int shared_bytes)
 {
     const ReduceOperand<T> left(desc.left, desc.left_at, desc.map);
     const ReduceOperand<T> right(desc.right, desc.right_at, desc.map);
-    /* Stores run along N, so a transposed output is made as the transposed product. */
-    const bool swap = desc.out.stride[2] != 1 && desc.out.stride[1] == 1;
+    const bool swap = is_turned(desc);
     const moe_tensor out = swap ? moe_tensor_transpose(desc.out) : desc.out;
     const int splits = splits_of(device_of(launch), desc, tile);
     moe_tensor target = out;
@@ -103,7 +120,7 @@ moe_status run_reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc,
     return add_splits(launch, scratch_of(launch), splits, desc.left.dtype, out, desc.accumulate);
 }
 
-template <int Tile>
+template <int Rows, int Columns = Rows>
 struct ReduceTile {
     int expert;
     int top, left; /* its first line and column in the output */
@@ -114,12 +131,13 @@ struct ReduceTile {
     __device__ explicit ReduceTile(const ReduceGemm<T> &p)
     {
         constexpr unsigned band = 8;
-        const unsigned down = ceil_div(p.left.width, Tile), across = ceil_div(p.right.width, Tile);
+        const unsigned down = ceil_div(p.left.width, Rows),
+                       across = ceil_div(p.right.width, Columns);
         const unsigned within = blockIdx.x % (down * across), at = within % (band * across);
         const unsigned first = within / (band * across) * band, height = lesser(band, down - first);
         expert = int(blockIdx.x / (down * across));
-        top = int(first + at % height) * Tile;
-        left = int(at / height) * Tile;
+        top = int(first + at % height) * Rows;
+        left = int(at / height) * Columns;
         rows = p.map.rows_of(expert).part(blockIdx.y, gridDim.y);
     }
 
@@ -128,7 +146,7 @@ struct ReduceTile {
     __device__ void store(const ReduceGemm<T> &p, const Real<T> *staged, int stride, int first,
                           int end) const
     {
-        constexpr int across = Tile / chunk_size;
+        constexpr int across = Columns / chunk_size;
         const int in_tile = threadIdx.x % across * chunk_size;
         const int column = left + in_tile, count = p.right.width - column;
         Floats out = p.out;

@@ -20,39 +20,71 @@ struct Params : Sort {
     unsigned run; /* the slots of a block: a multiple of `threads` */
 };
 
-/* Calls use(slot, expert) for the run of the calling warp, a slot to each lane at a time. The
- * expert is -1 if the slot is absent, or past the last. */
-template <typename Use>
-__device__ void each_slot(const Params &p, int live_slots, Use use)
-{
-    constexpr int in_flight = 4;
-    const unsigned length = p.run / (threads / warp), last = p.slots - 1;
-    const unsigned start = blockIdx.x * p.run + warp_in_block() * length;
-    const unsigned end = lesser(start + length, last + 1);
-    for (unsigned first = start; first < end; first += in_flight * warp) {
-        int64_t positions[in_flight];
-        int experts[in_flight];
+/* The run of the calling warp. Its first experts stay in registers between passes. */
+struct Run {
+    static constexpr int in_flight = 4;
+    const Params &p;
+    unsigned start, end, live_slots;
+    int held[in_flight];
+
+    __device__ explicit Run(const Params &params)
+        : p(params), start(blockIdx.x * p.run + warp_in_block() * (p.run / (threads / warp))),
+          end(lesser<unsigned>(start + p.run / (threads / warp), p.slots)),
+          live_slots(p.tokens.live() * p.ids.columns)
+    {
+        load(start, held);
+    }
+
+    /* Calls use(slot, expert), a slot to each lane at a time. The expert is -1 if the slot is
+     * absent, or past the last. */
+    template <typename Use>
+    __device__ void each_slot(Use use) const
+    {
+        int ids[in_flight];
 #pragma unroll
         for (int i = 0; i < in_flight; i++)
-            positions[i] = p.ids.at_slot(int(lesser(first + i * warp + lane_index(), last)));
+            ids[i] = held[i];
+        for (unsigned first = start; first < end; first += in_flight * warp) {
+            if (first != start)
+                load(first, ids);
 #pragma unroll
-        for (int i = 0; i < in_flight; i++)
-            experts[i] = int(p.ids.load_below(positions[i], p.id_limit));
-#pragma unroll
-        for (int i = 0; i < in_flight; i++) {
-            if (p.expert_map && experts[i] >= 0)
-                experts[i] = p.expert_map[experts[i]];
-        }
-#pragma unroll
-        for (int i = 0; i < in_flight; i++) {
-            const unsigned slot = first + i * warp + lane_index();
-            const bool present =
-                slot < unsigned(live_slots) && unsigned(experts[i]) < unsigned(p.experts);
-            if (first + i * warp < end)
-                use(slot, present ? experts[i] : -1);
+            for (int i = 0; i < in_flight && first + i * warp < end; i++) {
+                const unsigned slot = first + i * warp + lane_index();
+                use(slot,
+                    slot < live_slots && unsigned(ids[i]) < unsigned(p.experts) ? ids[i] : -1);
+            }
         }
     }
-}
+
+  private:
+    __device__ int64_t position(unsigned slot) const
+    {
+        return p.ids.at_slot(int(lesser<unsigned>(slot + lane_index(), p.slots - 1)));
+    }
+
+    __device__ void load(unsigned first, int *experts) const
+    {
+        if (p.run == threads) {
+            experts[0] = int(p.ids.load_below(position(first), p.id_limit));
+#pragma unroll
+            for (int i = 1; i < in_flight; i++)
+                experts[i] = -1;
+        } else {
+            int64_t positions[in_flight];
+#pragma unroll
+            for (int i = 0; i < in_flight; i++)
+                positions[i] = position(first + i * warp);
+#pragma unroll
+            for (int i = 0; i < in_flight; i++)
+                experts[i] = int(p.ids.load_below(positions[i], p.id_limit));
+        }
+#pragma unroll
+        for (int i = 0; i < in_flight && p.expert_map; i++) {
+            if (experts[i] >= 0)
+                experts[i] = p.expert_map[experts[i]];
+        }
+    }
+};
 
 __global__ void __launch_bounds__(threads) count_kernel(const Params p)
 {
@@ -62,7 +94,7 @@ __global__ void __launch_bounds__(threads) count_kernel(const Params p)
         counts[e] = 0;
     __syncthreads();
     port::enter_kernel();
-    each_slot(p, p.tokens.live() * p.ids.columns, [&](unsigned, int expert) {
+    Run(p).each_slot([&](unsigned, int expert) {
         if (unsigned(expert - first) < unsigned(size))
             atomicAdd(counts + expert - first, 1);
     });
@@ -91,6 +123,15 @@ struct Window {
     int first_row[window];
 };
 
+__device__ void clear(Window *w)
+{
+#pragma unroll
+    for (int i = 0; i < threads / warp; i++)
+        w->next[i][threadIdx.x] = 0;
+    w->before[threadIdx.x] = w->demand[threadIdx.x] = 0;
+    __syncthreads();
+}
+
 /* Several threads share an expert's column of the histograms where there are threads to spare. */
 __device__ void add_histograms(const Params &p, int first, int size, Window *w)
 {
@@ -116,9 +157,9 @@ __device__ void add_histograms(const Params &p, int first, int size, Window *w)
 }
 
 /* Gives rows to the slots of the calling warp. */
-__device__ void place_slots(const Params &p, int live_slots, int first, int size, Window *w)
+__device__ void place_slots(const Params &p, const Run &run, int first, int size, Window *w)
 {
-    each_slot(p, live_slots, [&](unsigned slot, int expert) {
+    run.each_slot([&](unsigned slot, int expert) {
         const unsigned e = expert - first;
         const bool here = e < unsigned(size);
         const LaneMask same = match(e, here);
@@ -146,21 +187,16 @@ __global__ void __launch_bounds__(threads, 1) place_kernel(const Params p)
     __shared__ Window w;
     const int own = threadIdx.x;
     const int64_t in_grid = int64_t(blockIdx.x) * threads + own, all = int64_t(gridDim.x) * threads;
+    clear(&w);
     port::enter_kernel();
-    const int live_slots = p.tokens.live() * p.ids.columns;
+    const Run run(p);
 
     int rows = 0, dropped = 0;
     for (int first = 0; first < p.experts; first += window) {
         const int size = lesser(window, p.experts - first);
-        if (own < size) {
-            for (int i = 0; i < warps; i++)
-                w.next[i][own] = 0;
-            w.before[own] = w.demand[own] = 0;
-        }
-        __syncthreads();
         if (gridDim.x > 1)
             add_histograms(p, first, size, &w);
-        each_slot(p, live_slots, [&](unsigned, int expert) {
+        run.each_slot([&](unsigned, int expert) {
             if (unsigned(expert - first) < unsigned(size))
                 atomicAdd(&w.next[warp_in_block()][expert - first], 1);
         });
@@ -191,13 +227,15 @@ __global__ void __launch_bounds__(threads, 1) place_kernel(const Params p)
         }
         __syncthreads();
 
-        place_slots(p, live_slots, first, size, &w);
+        place_slots(p, run, first, size, &w);
         for (int64_t i = in_grid; p.padded && i < int64_t(size) * p.capacity; i += all) {
             if (int(i) % p.capacity >= w.demand[int(i) / p.capacity])
                 p.row_to_slot[first * p.capacity + i] = -1;
         }
-        if (first + window < p.experts)
+        if (first + window < p.experts) {
             __syncthreads();
+            clear(&w);
+        }
     }
 
     for (int64_t row = rows + in_grid; !p.padded && row < p.slots; row += all)

@@ -83,8 +83,13 @@ __global__ void __launch_bounds__(threads) column_sum_kernel(const SumParams<T> 
     using R = Real<T>;
     constexpr int in_flight = 8 / sizeof(T);
     __shared__ R parts[sum_depth][sum_columns + 1];
+    /* Experts share their tokens, so there the blocks of one column follow each other through L2.
+     */
     const int tiles = ceil_div(p.width, sum_columns);
-    const int expert = blockIdx.x / tiles, first_column = blockIdx.x % tiles * sum_columns;
+    const bool shared = p.in_at == MOE_AT_TOKEN;
+    const int expert = shared ? blockIdx.x % p.map.experts : blockIdx.x / tiles;
+    const int first_column =
+        (shared ? blockIdx.x / p.map.experts : blockIdx.x % tiles) * sum_columns;
     const int level = threadIdx.x / (sum_columns / chunk_size);
     const int within = threadIdx.x % (sum_columns / chunk_size) * chunk_size;
     const int column = first_column + within;

@@ -1,11 +1,13 @@
-/* Routing by the logits alone, when they fit registers and the choices fit a warp.
+/* Routing by the logits alone, when they fit registers and the choices fit a warp. A token has a
+ * team of lanes, and the team's lane j ends up with the j-th choice.
  *
- * A token has a team of lanes, a power of two, so narrow tokens share a warp. Each lane holds the
- * keys of a few chunks of logits, and the team's lane j ends up with the j-th choice.
+ * For a few choices among few experts, a lane holds one chunk of keys, narrow tokens share a warp,
+ * and there is a round for each choice. The low bits of each key give way to its id, which makes
+ * keys distinct and a round one maximum. A 16-bit logit loses nothing by that. An fp32 one may, so
+ * where two winners agree in the bits that are left, the warp chooses again with whole keys.
  *
- * The low bits of each key give way to its id, which makes keys distinct and a round of selection
- * one maximum. A 16-bit logit loses nothing by that. An fp32 one may, so where two winners agree in
- * the bits that are left, the warp chooses again with whole keys. */
+ * Otherwise the team is a warp. No choice is below the k-th largest of the lanes' maxima, so it
+ * sifts out the few logits that reach that, and sorts them. */
 #include "backends/gpu/chunk.h"
 #include "backends/gpu/routing.h"
 #include "backends/gpu/scores.h"
@@ -17,6 +19,7 @@ namespace
 
 constexpr int threads = 128;
 constexpr int most_chunks = 8;
+constexpr int most_rounds = 10;
 
 template <typename T>
 struct Params : Routing<T> {
@@ -24,13 +27,21 @@ struct Params : Routing<T> {
     uint32_t id_mask; /* the low bits that hold any id */
 };
 
-template <typename T, int Chunks>
+template <typename T>
 struct Team {
-    static constexpr int own = Chunks * chunk_size;
+    static constexpr int own = chunk_size;
     const Params<T> &p;
+    int64_t token;
     const T *logits;
     int experts; /* 0 if the team has no live token */
     int lanes, lane;
+
+    __device__ Team(const Params<T> &params, int lane_bits)
+        : p(params), token((int64_t(blockIdx.x) * threads + threadIdx.x) >> lane_bits),
+          logits(p.logits[token]), experts(token < p.tokens.live() ? p.experts : 0),
+          lanes(1 << lane_bits), lane(threadIdx.x & (lanes - 1))
+    {
+    }
 
     __device__ int id(int i) const
     {
@@ -39,13 +50,10 @@ struct Team {
 
     __device__ void load_keys(uint32_t *keys) const
     {
-        StoredChunk<T> stored[Chunks];
-#pragma unroll
-        for (int c = 0; c < Chunks; c++)
-            stored[c] = fetch_chunk(logits + id(c * chunk_size), experts - id(c * chunk_size));
+        const Chunk<float> chunk = load_chunk(logits + id(0), experts - id(0));
 #pragma unroll
         for (int i = 0; i < own; i++)
-            keys[i] = key_of(stored[i / chunk_size].widened()[i % chunk_size]);
+            keys[i] = key_of(chunk[i]);
     }
 
     /* Subtracting the last winner wraps the keys below it round to the top, still in order. */
@@ -100,6 +108,56 @@ struct Team {
         return chosen;
     }
 
+    /* Bit i is set if id(i) may be chosen. NaN raises no maximum, and passes the sieve. */
+    template <int Chunks>
+    __device__ uint64_t sift() const
+    {
+        StoredChunk<T> stored[Chunks];
+#pragma unroll
+        for (int c = 0; c < Chunks; c++)
+            stored[c] = fetch_chunk(logits + id(c * chunk_size), experts - id(c * chunk_size));
+        float largest = -INFINITY;
+#pragma unroll
+        for (int c = 0; c < Chunks; c++) {
+            const Chunk<float> z = stored[c].widened();
+            const float most = fmaxf(fmaxf(fmaxf(z[0], z[1]), fmaxf(z[2], z[3])),
+                                     fmaxf(fmaxf(z[4], z[5]), fmaxf(z[6], z[7])));
+            if (experts - id(c * chunk_size) >= chunk_size) /* a part chunk is padded with zeros */
+                largest = fmaxf(largest, most);
+        }
+        const float least = port::shuffle(warp_sort(largest), p.top_k - 1);
+        uint64_t passed = 0;
+#pragma unroll
+        for (int c = 0; c < Chunks; c++) {
+            const Chunk<float> z = stored[c].widened();
+            uint32_t bits = 0;
+#pragma unroll
+            for (int i = 0; i < chunk_size; i++)
+                bits |= z[i] < least ? 0 : 1 << i;
+            bits &= (1 << clamp(experts - id(c * chunk_size), 0, chunk_size)) - 1;
+            passed |= uint64_t(bits) << c * chunk_size;
+        }
+        return passed;
+    }
+
+    /* `list` has room for all of the warp's experts. */
+    __device__ int choose_among(uint64_t passed, uint16_t *list) const
+    {
+        int count, at = warp_scan(int(__popcll(passed)), &count);
+        for (; passed; passed &= passed - 1)
+            list[at++] = uint16_t(id(__popcll((passed - 1) & ~passed)));
+        __syncthreads();
+        uint64_t best = 0;
+        for (int first = 0; first < count; first += warp) {
+            const uint32_t expert = list[lesser(first + lane, count - 1)];
+            const uint64_t key = uint64_t(key_of(widen(logits[expert]))) << 32 | ~expert;
+            const uint64_t next = warp_sort(first + lane < count ? key : 0);
+            best =
+                first ? merge_lanes(greater(best, port::shuffle_xor(next, warp - 1)), warp) : next;
+        }
+        return int(~uint32_t(best));
+    }
+
     /* `z` is the logit of the lane's choice, if it has one. */
     __device__ float weigh(float z, bool has_choice) const
     {
@@ -117,32 +175,41 @@ struct Team {
         }
         return term / scores.total_of(warp_sum(sum, lanes));
     }
+
+    __device__ void finish(int choice) const
+    {
+        const bool live = experts > 0, has_choice = live && lane < p.top_k;
+        const float weight = weigh(has_choice ? widen(logits[choice]) : 0, has_choice);
+        int position = 0;
+        for (int j = 0; j < (p.by_id ? p.top_k : 0); j++)
+            position += port::shuffle(choice, lane_index() - lane + j) < choice;
+        position = p.by_id && live ? position : lane;
+        if (token < p.tokens.allocated && lane < p.top_k) {
+            p.ids.store(p.ids.at(token, position), live ? choice : -1);
+            p.weights.store(token, position, live ? weight * p.scale : 0);
+        }
+    }
 };
 
-template <typename T, int Chunks>
-__global__ void __launch_bounds__(threads) top_k_kernel(const Params<T> p)
+template <typename T>
+__global__ void __launch_bounds__(threads) rounds_kernel(const Params<T> p)
 {
-    const int64_t token = (int64_t(blockIdx.x) * threads + threadIdx.x) >> p.lane_bits;
-    const int lanes = Chunks > 1 ? warp : 1 << p.lane_bits, lane = threadIdx.x & (lanes - 1);
     port::enter_kernel();
-    const bool live = token < p.tokens.live(), has_choice = live && lane < p.top_k;
-    const Team<T, Chunks> team = {p, p.logits[token], live ? p.experts : 0, lanes, lane};
-
+    const Team<T> team(p, p.lane_bits);
     bool doubtful;
-    int id = team.choose_quickly(&doubtful);
+    int choice = team.choose_quickly(&doubtful);
     if (sizeof(T) > 2 && port::ballot(doubtful))
-        id = team.choose_exactly();
-    const float weight = team.weigh(has_choice ? widen(team.logits[id]) : 0, has_choice);
+        choice = team.choose_exactly();
+    team.finish(choice);
+}
 
-    int position = 0;
-#pragma unroll 4
-    for (int j = 0; j < (p.by_id ? p.top_k : 0); j++)
-        position += port::shuffle(id, lane_index() - lane + j) < id;
-    position = p.by_id && live ? position : lane;
-    if (token < p.tokens.allocated && lane < p.top_k) {
-        p.ids.store(p.ids.at(token, position), live ? id : -1);
-        p.weights.store(token, position, live ? weight * p.scale : 0);
-    }
+template <typename T, int Chunks>
+__global__ void __launch_bounds__(threads) sieve_kernel(const Params<T> p)
+{
+    __shared__ uint16_t lists[threads / warp][Chunks * chunk_size * warp];
+    port::enter_kernel();
+    const Team<T> team(p, warp == 32 ? 5 : 6);
+    team.finish(team.choose_among(team.template sift<Chunks>(), lists[warp_in_block()]));
 }
 
 /* The least b with 2^b >= count. */
@@ -156,18 +223,18 @@ moe_status run(moe_launch *launch, const moe_route_desc &desc)
 {
     const int width = device_of(launch).warp;
     const int64_t experts = desc.logits.shape[1], chunks = ceil_div(experts, chunk_size);
-    const int lane_bits = bits_for(clamp<int64_t>(chunks, desc.ids.shape[1], width));
+    const bool in_rounds = chunks <= width && desc.ids.shape[1] <= most_rounds;
+    const int lane_bits = bits_for(in_rounds ? greater(chunks, desc.ids.shape[1]) : width);
     const Params<T> params = {{launch, desc}, lane_bits, (1u << bits_for(experts)) - 1};
     return enqueue(launch,
-                   chunks <= width       ? top_k_kernel<T, 1>
-                   : chunks <= 2 * width ? top_k_kernel<T, 2>
-                                         : top_k_kernel<T, most_chunks>,
+                   in_rounds             ? rounds_kernel<T>
+                   : chunks <= 2 * width ? sieve_kernel<T, 2>
+                                         : sieve_kernel<T, most_chunks>,
                    {ceil_div(desc.logits.shape[0] << lane_bits, threads), threads}, params);
 }
 
 } // namespace
 
-/* Widened fp16 has 13 spare bits, so there is room for an id even with warps of 64. */
 bool top_k_accepts(const Device &device, const moe_route_desc &desc)
 {
     return desc.logits.dtype != MOE_F64 && !present(desc.given_ids) && !present(desc.bias) &&

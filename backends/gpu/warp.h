@@ -83,20 +83,53 @@ __device__ inline uint32_t warp_min(uint32_t value, int lanes = warp)
     return ~warp_max(~value, lanes);
 }
 
-/* Returns the sum over the threads before the caller, and puts the block's in *total. */
+/* The second half of a bitonic sort: runs of `size` lanes become descending and ascending in turn.
+ */
+template <typename T>
+__device__ inline T merge_lanes(T value, int size)
+{
+#pragma unroll
+    for (int mask = size / 2; mask > 0; mask /= 2) {
+        const T other = port::shuffle_xor(value, mask);
+        const bool keeps_greater = !(lane_index() & mask) == !(lane_index() & size);
+        value = (value > other) == keeps_greater ? value : other;
+    }
+    return value;
+}
+
+/* Lane j gets the j-th largest value. */
+template <typename T>
+__device__ inline T warp_sort(T value)
+{
+#pragma unroll
+    for (int size = 2; size <= warp; size *= 2)
+        value = merge_lanes(value, size);
+    return value;
+}
+
+/* Returns the sum over the lanes before the caller, and puts the warp's in *total. */
+template <typename T>
+__device__ inline T warp_scan(T value, T *total)
+{
+    T before = 0;
+#pragma unroll
+    for (int mask = 1; mask < warp; mask *= 2) {
+        const T other = port::shuffle_xor(value, mask);
+        value += other;
+        if (lane_index() & mask)
+            before += other;
+    }
+    *total = value;
+    return before;
+}
+
+/* Likewise over a block. */
 template <int Threads, typename T>
 __device__ inline T block_scan(T value, T *total)
 {
     __shared__ T of_warp[Threads / warp];
-    T inclusive = value;
-    T before = 0;
-#pragma unroll
-    for (int mask = 1; mask < warp; mask *= 2) {
-        const T other = port::shuffle_xor(inclusive, mask);
-        inclusive += other;
-        if (lane_index() & mask)
-            before += other;
-    }
+    T inclusive;
+    T before = warp_scan(value, &inclusive);
     __syncthreads(); /* an earlier scan may still be reading */
     if (lane_index() == 0)
         of_warp[warp_in_block()] = inclusive;
