@@ -74,7 +74,8 @@ def error_of(result: Tensor, expected: Tensor) -> float:
 
 def require_close(what: str, results: Iterable[Tensor], expected: Sequence[Tensor]) -> None:
     """Refuses to time a wrong answer. The peer rounds too, so the test suite is the finer check."""
+    limit = 2e-2 if expected[0].element_size() == 2 else 1e-4  # the first has the type computed in
     for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
         error = error_of(result, wanted.detach())
-        if not error < (2e-2 if wanted.element_size() == 2 else 1e-4):
+        if not error < limit:
             raise SystemExit(f"{what}: result {index} is {error:.1e} from the peer's")

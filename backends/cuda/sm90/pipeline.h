@@ -18,7 +18,8 @@ namespace moe::sm90
 {
 
 constexpr int block_threads = 384;
-constexpr int loader_threads = 128;
+constexpr int loader_warps = 4;
+constexpr int loader_threads = 32 * loader_warps;
 constexpr int multiplier_warps = 8;
 constexpr int tile_sums = tile_width / 2; /* a thread's */
 
@@ -54,6 +55,7 @@ inline Grid persistent_grid(const Device &device, int64_t turns)
 /* A position in the ring. */
 struct Ring {
     unsigned step = 0;
+    const uint32_t base = uniform(shared_address(&shared_state()));
 
     __device__ int stage() const
     {
@@ -62,7 +64,7 @@ struct Ring {
 
     __device__ uint32_t a() const
     {
-        return shared_address(shared_state().stage[stage()]);
+        return base + stage() * stage_bytes;
     }
 
     __device__ uint32_t b() const
@@ -72,12 +74,12 @@ struct Ring {
 
     __device__ uint32_t full() const
     {
-        return shared_address(&shared_state().full[stage()]);
+        return base + offsetof(Shared, full) + stage() * sizeof(uint64_t);
     }
 
     __device__ uint32_t empty() const
     {
-        return shared_address(&shared_state().empty[stage()]);
+        return base + offsetof(Shared, empty) + stage() * sizeof(uint64_t);
     }
 
     __device__ void wait_until_full() const
@@ -89,12 +91,6 @@ struct Ring {
     __device__ void wait_until_empty() const
     {
         barrier_wait(empty(), 1 - step / stages % 2);
-    }
-
-    __device__ void release() const
-    {
-        const int lane = threadIdx.x % 32;
-        barrier_arrive_at(empty(), lane, lane < cluster_size);
     }
 
     /* By the thread that then calls barrier_expect, which publishes it. */
@@ -113,29 +109,82 @@ struct Ring {
     }
 };
 
-/* Runs `load` on the first warpgroup, and `multiply(warp)` on warps 0 to 7 of the other two. A
- * stage is full once one thread has announced its boxes and, if the loader `copies`, all have
- * copied. */
+/* A multiplying warp's position. Its first two lanes tell one block each when it is done. */
+struct Reader : Ring {
+    const uint32_t first_empty = address_in_block(empty(), threadIdx.x % cluster_size);
+
+    __device__ void release_previous() const
+    {
+        barrier_arrive_at(first_empty + (step - 1) % stages * sizeof(uint64_t),
+                          threadIdx.x % 32 < cluster_size);
+    }
+};
+
+/* What one loading warp asks of the copy engine at each step of a tile. A warp is slow to start a
+ * box, and the time from a stage's release to its refill decides whether four stages are enough.
+ * So warp w sees to box w of B, and the two warps that leave theirs to the other block take A's. */
+struct Share {
+    const int a_index;
+    const int b_index;
+    const bool shared;
+    bool has_a;
+    bool has_b;
+    bool loads_b;
+
+    __device__ Share(int warp, bool b_is_shared, int a_count, int b_count)
+        : a_index(warp / 2), b_index(warp), shared(b_is_shared)
+    {
+        const bool own = warp % cluster_size == blockIdx.x % cluster_size;
+        has_a = !own && a_index < a_count;
+        has_b = b_index < b_count;
+        loads_b = has_b && (own || !shared);
+    }
+
+    __device__ void announce(const Ring &ring, bool with_a) const
+    {
+        barrier_expect(ring.full(), ((with_a && has_a) + has_b) * box_bytes);
+    }
+
+    __device__ void load_a(const Ring &ring, const CUtensorMap &map, int inner, int outer) const
+    {
+        if (has_a)
+            load_box(ring.a() + a_index * box_bytes, map, inner, outer, 0, ring.full());
+    }
+
+    __device__ void load_b(const Ring &ring, const CUtensorMap &map, int inner, int outer,
+                           int expert) const
+    {
+        const uint32_t to = ring.b() + b_index * box_bytes;
+        if (loads_b && shared)
+            load_box_for_both(to, map, inner, outer, expert, ring.full());
+        else if (loads_b)
+            load_box(to, map, inner, outer, expert, ring.full());
+    }
+};
+
+/* Runs `load(warp)` on the first warpgroup, and `multiply(warp)` on warps 0 to 7 of the other two.
+ * A stage is full once each loading warp has announced its boxes and, if the loader `copies`, all
+ * its threads have copied. */
 template <typename Load, typename Multiply>
 __device__ inline void run_block(bool copies, Load load, Multiply multiply)
 {
     if (threadIdx.x < stages) {
-        const Ring ring = {threadIdx.x};
-        barrier_init(ring.full(), copies ? 1 + loader_threads : 1);
-        barrier_init(ring.empty(), cluster_size * multiplier_warps);
+        Shared &shared = shared_state();
+        barrier_init(shared_address(shared.full + threadIdx.x),
+                     loader_warps + (copies ? loader_threads : 0));
+        barrier_init(shared_address(shared.empty + threadIdx.x), cluster_size * multiplier_warps);
         publish_barriers();
     }
     sync_cluster();
     port::enter_kernel();
     const int warp = uniform(threadIdx.x / 32);
-    if (warp < loader_threads / 32) {
+    if (warp < loader_warps) {
         give_up_registers<56>();
-        if (copies || warp == 0)
-            load(warp);
+        load(warp);
         sync_cluster(); /* neither block may leave while the other can still signal it */
     } else {
         take_registers<224>();
-        multiply(warp - loader_threads / 32);
+        multiply(warp - loader_warps);
         sync_cluster();
     }
 }
@@ -145,8 +194,9 @@ template <typename Tile>
 __device__ inline void post_last_tile(const Ring &ring, const Tile &tile, bool copies, int warp)
 {
     ring.wait_until_empty();
-    if (warp == 0 && elect_one()) {
-        ring.post(tile);
+    if (elect_one()) {
+        if (warp == 0)
+            ring.post(tile);
         barrier_expect(ring.full(), 0);
     }
     if (copies)
@@ -158,11 +208,12 @@ struct Work {
     int columns;    /* 256 or 128; 0 if none of the tile's rows are this warpgroup's */
     int steps;      /* at least one */
     int last_parts; /* how many instructions deep the last step is */
+    int first_due;  /* the first step that has something to do meanwhile */
 };
 
 /* Starts `parts` instructions on the stage at `ring`, as one group. */
 template <typename T, int columns, bool a_transposed, bool b_transposed, int parts>
-__device__ inline void start_step(float (&sums)[tile_sums], const Ring &ring, int warpgroup,
+__device__ inline void start_step(float (&sums)[tile_sums], const Reader &ring, int warpgroup,
                                   bool adds)
 {
     begin_products();
@@ -176,7 +227,7 @@ __device__ inline void start_step(float (&sums)[tile_sums], const Ring &ring, in
             commit_products();
             wait_for_products<1>();
             if (adds)
-                Ring{ring.step - 1}.release();
+                ring.release_previous();
             begin_products();
         }
 #endif
@@ -186,51 +237,56 @@ __device__ inline void start_step(float (&sums)[tile_sums], const Ring &ring, in
 
 template <typename T, int columns, bool a_transposed, bool b_transposed, bool ragged,
           typename Between>
-__device__ inline void run_steps(float (&sums)[tile_sums], Ring &ring, int warpgroup,
+__device__ inline void run_steps(float (&sums)[tile_sums], Reader &ring, int warpgroup,
                                  const Work &work, Between between)
 {
+    const int short_step = ragged && work.last_parts < step_parts ? work.steps - 1 : -1;
     int step = 0;
+    int due = work.first_due;
 #pragma unroll 1
     do {
-        const int parts = ragged && step == work.steps - 1 ? work.last_parts : step_parts;
         ring.wait_until_full();
-        if (parts == step_parts)
+        if (!ragged || __builtin_expect(step != short_step, true))
             start_step<T, columns, a_transposed, b_transposed, step_parts>(sums, ring, warpgroup,
                                                                            step);
-        else if (parts == 3)
+        else if (work.last_parts == 3)
             start_step<T, columns, a_transposed, b_transposed, 3>(sums, ring, warpgroup, step);
-        else if (parts == 2)
+        else if (work.last_parts == 2)
             start_step<T, columns, a_transposed, b_transposed, 2>(sums, ring, warpgroup, step);
         else
             start_step<T, columns, a_transposed, b_transposed, 1>(sums, ring, warpgroup, step);
 #ifndef EARLY
         wait_for_products<1>();
         if (step > 0)
-            Ring{ring.step - 1}.release();
+            ring.release_previous();
 #endif
         ring.step++;
-        between(step);
+        if (__builtin_expect(step >= due, false))
+            due = between(step);
     } while (++step < work.steps);
     wait_for_products<0>();
-    Ring{ring.step - 1}.release();
+    ring.release_previous();
     pin(sums);
 }
 
 template <typename Between>
-__device__ inline void skip_steps(Ring &ring, const Work &work, Between between)
+__device__ inline void skip_steps(Reader &ring, const Work &work, Between between)
 {
+    int due = work.first_due;
 #pragma unroll 1
-    for (int step = 0; step < work.steps; step++, ring.step++) {
+    for (int step = 0; step < work.steps; step++) {
         ring.wait_until_full();
-        ring.release();
-        between(step);
+        ring.step++;
+        ring.release_previous();
+        if (step >= due)
+            due = between(step);
     }
 }
 
-/* Multiplies a tile into `sums`, calling `between(step)` while each step runs. Unless the sum is
- * `ragged`, its last step is as deep as the rest. */
+/* Multiplies a tile into `sums`. `between(step)` is called while a step runs, and returns the step
+ * at which it is next due. Unless the sum is `ragged`, its last step is as deep as the rest. */
 template <typename T, bool a_transposed, bool b_transposed, bool ragged, typename Between>
-__device__ inline void multiply_tile(float (&sums)[tile_sums], Ring &ring, int warpgroup,
+__device__ inline void multiply_tile(float (&sums)[tile_sums], Reader &ring, int warpgroup,
                                      const Work &work, Between between)
 {
     pin(sums);

@@ -20,6 +20,12 @@ __device__ inline int uniform(int value)
     return __shfl_sync(~0u, value, 0);
 }
 
+/* Has an address computed here and kept, rather than worked out again where it is used. */
+__device__ inline void keep(const char *&address)
+{
+    asm volatile("" : "+l"(address));
+}
+
 /* True in one lane of a converged warp, always the same one. */
 __device__ inline bool elect_one()
 {
@@ -85,13 +91,20 @@ __device__ inline void barrier_expect(uint32_t barrier, int bytes)
                  : "memory");
 }
 
-/* Arrives at this barrier in block `rank` of the cluster, if `really`. */
-__device__ inline void barrier_arrive_at(uint32_t barrier, int rank, bool really)
+/* This block's `address`, as it lies in block `rank` of the cluster. */
+__device__ inline uint32_t address_in_block(uint32_t address, int rank)
 {
-    asm volatile("{ .reg .pred p; .reg .b32 remote; setp.ne.u32 p, %2, 0;\n"
-                 "@p mapa.shared::cluster.u32 remote, %0, %1;\n"
-                 "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(barrier),
-                 "r"(rank), "r"(int(really))
+    uint32_t mapped;
+    asm volatile("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+    return mapped;
+}
+
+/* Arrives at a barrier anywhere in the cluster, if `really`. */
+__device__ inline void barrier_arrive_at(uint32_t barrier, bool really)
+{
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0;\n"
+                 "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(barrier),
+                 "r"(int(really))
                  : "memory");
 }
 
@@ -102,6 +115,12 @@ __device__ inline void barrier_arrive_after_copies(uint32_t barrier)
 }
 
 /* ---- Copies ---------------------------------------------------------------------------------- */
+
+__device__ inline void copy_pack(uint32_t to, const void *from)
+{
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
+                 : "memory");
+}
 
 /* Copies the first `bytes` of a pack, and zeroes the rest. */
 __device__ inline void copy_pack(uint32_t to, const void *from, int bytes)

@@ -107,22 +107,27 @@ template <typename T, Store how>
 __device__ inline void multiply_reductions(const ReduceParams &p, int warp)
 {
     Backlog<how> backlog = {p, warp};
-    Ring ring;
+    Reader ring;
     float sums[tile_sums] = {};
     for (bool more = true; more;) {
         const ReduceTile tile = ring.next_tile<ReduceTile>();
         more = tile.group >= 0;
         const int halves = warp / 4 < tile.a_boxes(p) ? tile.halves(p) : 0;
-        const Work work = {halves * (tile_width / 2), tile.steps(), tile.last_parts()};
+        const int steps = tile.steps();
+        const int prefetch_step = p.accumulate && halves > 0 ? greater(steps - 4, 0) : steps;
+        const Work work = {halves * (tile_width / 2), steps, tile.last_parts(),
+                           how == Store::direct ? prefetch_step : 0};
         multiply_tile<T, true, true, true>(sums, ring, warp / 4, work, [&](int step) {
-            if constexpr (how != Store::direct) {
+            if constexpr (how == Store::direct) {
+                prefetch_direct(p, tile, warp);
+            } else {
                 if (step == 0)
                     backlog.template store<0>();
-                if (step == work.steps / 2)
-                    backlog.template store<1>();
-            } else if (p.accumulate && halves > 0 && step == greater(work.steps - 4, 0)) {
-                prefetch_direct(p, tile, warp);
+                if (step < steps / 2)
+                    return steps / 2;
+                backlog.template store<1>();
             }
+            return steps;
         });
         if constexpr (how != Store::direct) {
             round_sums<T, tile_sums / 2>(backlog.words, sums);

@@ -39,7 +39,15 @@ struct Run {
             slots[i] = a.slot_of(row_of(first_step + 2 * i + lane / 16) + line);
     }
 
-    __device__ uint32_t slot_of(int step, int copy) const
+    /* Once they have arrived, `slots` are turned into places. */
+    __device__ void find_places(const Source &a)
+    {
+#pragma unroll
+        for (uint32_t &slot : slots)
+            slot = a.place_of(slot);
+    }
+
+    __device__ uint32_t place_of(int step, int copy) const
     {
         return port::shuffle(step & 2 ? slots[1] : slots[0],
                              step % 2 * 16 + copy * 4 + threadIdx.x % 32 / 8);
@@ -47,28 +55,17 @@ struct Run {
 };
 
 /* Copies the `lines` of a step, with zeros around them as far as its instructions reach. */
-template <int most_boxes, typename SlotOf>
-__device__ inline void copy_step(const Source &source, SlotOf slot_of, uint32_t to, int boxes,
+template <int most_boxes, typename PlaceOf>
+__device__ inline void copy_step(const Source &source, PlaceOf place_of, uint32_t to, int boxes,
                                  int first_column, Span lines)
 {
     static_assert(lines_per_copy == instruction_depth);
     const int line = threadIdx.x / 8;
     const int column = first_column + threadIdx.x % 8 * 8;
     to += swizzled(line, threadIdx.x % 8);
-    if (lines.size() == box && first_column + most_boxes * box <= source.width) {
-#pragma unroll
-        for (int i = 0; i < step_copies; i++) {
-            const char *from = source.vector_of(slot_of(i)) + 2 * column;
-#pragma unroll
-            for (int j = 0; j < most_boxes; j++)
-                copy_pack(to + j * box_bytes + i * lines_per_copy * line_bytes,
-                          from + j * line_bytes, 16);
-        }
-        return;
-    }
 #pragma unroll 1
     for (int i = 0; i == 0 || i * lines_per_copy < lines.end; i++) {
-        const char *from = source.vector_of(slot_of(i));
+        const char *from = source.vector_at(place_of(i));
 #pragma unroll
         for (int j = 0; j < most_boxes; j++) {
             const int bytes =
@@ -80,55 +77,83 @@ __device__ inline void copy_step(const Source &source, SlotOf slot_of, uint32_t 
     }
 }
 
+/* The usual step: 64 rows, with A gathered into whole boxes. Its addresses are ready beforehand. */
+__device__ inline void gather_step(const ReduceParams &p, const Ring &ring, const Run &run,
+                                   const Share &share, int step, int a_count)
+{
+    const int column = run.tile.down * tile_height + threadIdx.x % 8 * 8;
+    const char *from[step_copies];
+#pragma unroll
+    for (int i = 0; i < step_copies; i++)
+        keep(from[i] = p.a.vector_at(run.place_of(step, i)) + 2 * column);
+    const uint32_t to = ring.a() + swizzled(threadIdx.x / 8, threadIdx.x % 8);
+    ring.wait_until_empty();
+    if (elect_one()) {
+        if (step == 0 && share.b_index == 0)
+            ring.post(run.tile);
+        share.load_b(ring, p.b.boxes, run.tile.across * tile_width + share.b_index * box,
+                     run.first_row + step * box, 0);
+        share.announce(ring, false);
+    }
+#pragma unroll
+    for (int j = 0; j < a_boxes && j < a_count; j++)
+#pragma unroll
+        for (int i = 0; i < step_copies; i++)
+            copy_pack(to + j * box_bytes + i * lines_per_copy * line_bytes,
+                      from[i] + j * line_bytes);
+    barrier_arrive_after_copies(ring.full());
+}
+
+__device__ inline void load_any_step(const ReduceParams &p, const Ring &ring, const Run &run,
+                                     const Share &share, int step, bool copies_b)
+{
+    const ReduceTile &tile = run.tile;
+    const int a_column = tile.down * tile_height;
+    const int b_column = tile.across * tile_width;
+    const int row = run.row_of(step);
+    const int overlap = step == tile.steps() - 1 ? tile.overlap() : 0;
+    const Span lines = {overlap, overlap + lesser(tile.rows - step * box, box)};
+    const bool copies_a = p.a.gathered || copies_b || overlap > 0;
+    ring.wait_until_empty();
+    if (elect_one()) {
+        if (step == 0 && share.b_index == 0)
+            ring.post(tile);
+        share.load_b(ring, p.b.boxes, b_column + share.b_index * box, row, 0);
+        if (!copies_a)
+            share.load_a(ring, p.a.boxes, a_column + share.a_index * box, row);
+        share.announce(ring, !copies_a);
+    }
+    __syncwarp();
+    if (copies_a)
+        copy_step<a_boxes>(
+            p.a, [&](int copy) { return run.place_of(step, copy); }, ring.a(), tile.a_boxes(p),
+            a_column, lines);
+    if (copies_b)
+        copy_step<b_boxes>(
+            p.b,
+            [&](int copy) {
+                return p.b.place_of(p.b.slot_of(row + threadIdx.x / 8 + copy * lines_per_copy));
+            },
+            ring.b(), 2 * tile.halves(p), b_column, lines);
+    barrier_arrive_after_copies(ring.full());
+}
+
 __device__ inline void load_run(const ReduceParams &p, Ring &ring, const Run &run, int warp)
 {
     const ReduceTile &tile = run.tile;
     const int a_count = tile.a_boxes(p);
-    const int b_count = 2 * tile.halves(p);
-    const int a_column = tile.down * tile_height;
-    const int b_column = tile.across * tile_width;
     const bool copies_b = p.b.gathered || tile.rows < instruction_depth;
+    const Share share(warp, run.shared, a_count, copies_b ? 0 : 2 * tile.halves(p));
     const int end = lesser(run.first_step + steps_per_run, tile.steps());
+    int step = run.first_step;
+    if (p.a.gathered && !copies_b && tile.down * tile_height + a_count * box <= p.a.width) {
 #pragma unroll 1
-    for (int step = run.first_step; step < end; step++, ring.step++) {
-        const int row = run.row_of(step);
-        const int overlap = step == tile.steps() - 1 ? tile.overlap() : 0;
-        const Span lines = {overlap, overlap + lesser(tile.rows - step * box, box)};
-        const bool copies_a = p.a.gathered || copies_b || overlap > 0;
-        ring.wait_until_empty();
-        if (warp == 0 && elect_one()) {
-            if (step == 0)
-                ring.post(tile);
-            barrier_expect(ring.full(), (!copies_a * a_count + !copies_b * b_count) * box_bytes);
-#pragma unroll 1
-            for (int i = 0; !copies_a && i < a_count; i++)
-                load_box(ring.a() + i * box_bytes, p.a.boxes, a_column + i * box, row, 0,
-                         ring.full());
-#pragma unroll 1
-            for (int i = run.shared ? blockIdx.x % cluster_size : 0; !copies_b && i < b_count;
-                 i += 1 + run.shared) {
-                if (run.shared)
-                    load_box_for_both(ring.b() + i * box_bytes, p.b.boxes, b_column + i * box, row,
-                                      0, ring.full());
-                else
-                    load_box(ring.b() + i * box_bytes, p.b.boxes, b_column + i * box, row, 0,
-                             ring.full());
-            }
-        }
-        __syncwarp();
-        if (copies_a)
-            copy_step<a_boxes>(
-                p.a, [&](int copy) { return run.slot_of(step, copy); }, ring.a(), a_count, a_column,
-                lines);
-        if (copies_b)
-            copy_step<b_boxes>(
-                p.b,
-                [&](int copy) {
-                    return p.b.slot_of(row + threadIdx.x / 8 + copy * lines_per_copy);
-                },
-                ring.b(), b_count, b_column, lines);
-        barrier_arrive_after_copies(ring.full());
+        for (const int whole = lesser(end, tile.rows / box); step < whole; step++, ring.step++)
+            gather_step(p, ring, run, share, step, a_count);
     }
+#pragma unroll 1
+    for (; step < end; step++, ring.step++)
+        load_any_step(p, ring, run, share, step, copies_b);
 }
 
 __device__ inline void load_reductions(const ReduceParams &p, int warp)
@@ -139,7 +164,8 @@ __device__ inline void load_reductions(const ReduceParams &p, int warp)
     next.tile = walk.next(&next.first_row, &next.shared);
     next.fetch_slots(p.a);
     while (next.tile.group >= 0) {
-        const Run run = next;
+        Run run = next;
+        run.find_places(p.a);
         next.first_step += steps_per_run;
         if (next.first_step >= next.tile.steps()) {
             next.first_step = 0;

@@ -192,29 +192,31 @@ struct Backlog {
         slices = p.columns.halves_in(tile.across) * slices_per_half;
     }
 
-    /* Runs until `count` slices have been done. */
-    __device__ void run(int count)
+    __device__ bool is_done() const
     {
-#pragma unroll 1
-        for (const int end = lesser(slices, first_slice + count); slice < end; slice++) {
-            if (slice == slices_per_half)
-                stage(second_half);
-            const int half = slice >= slices_per_half;
-            const int row = (slice - half * slices_per_half) * slice_rows;
-            if constexpr (kind == Epilogue::none) {
-                store(half, row + lane / 16);
-            } else if constexpr (kind == Epilogue::activation) {
-                activate(half, row + lane / 8);
-            } else {
-                /* The next step waits for the fetch, so it had better start first. */
-                const Pack<T> z[] = {next_z[0], next_z[1]};
-                fetch_z(slice + 1);
-                if (slice < 0)
-                    prepare_gradient();
-                else
-                    differentiate(half, row + lane / 16, z[0], z[1]);
-            }
+        return kind == Epilogue::wide || slice >= slices;
+    }
+
+    __device__ void run_slice()
+    {
+        if (slice == slices_per_half)
+            stage(second_half);
+        const int half = slice >= slices_per_half;
+        const int row = (slice - half * slices_per_half) * slice_rows;
+        if constexpr (kind == Epilogue::none) {
+            store(half, row + lane / 16);
+        } else if constexpr (kind == Epilogue::activation) {
+            activate(half, row + lane / 8);
+        } else if constexpr (kind == Epilogue::gradient) {
+            /* The next step waits for the fetch, so it had better start first. */
+            const Pack<T> z[] = {next_z[0], next_z[1]};
+            fetch_z(slice + 1);
+            if (slice < 0)
+                prepare_gradient();
+            else
+                differentiate(half, row + lane / 16, z[0], z[1]);
         }
+        slice++;
     }
 
     template <typename U>

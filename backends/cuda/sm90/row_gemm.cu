@@ -12,28 +12,32 @@ namespace
 template <typename T, bool transposed, Epilogue kind>
 __device__ inline void multiply_rows(const RowParams &p, int warp)
 {
-    using Rest = Backlog<T, kind>;
     char *staging = shared_state().staging[warp];
-    Rest backlog = {p, shared_address(staging)};
-    Ring ring;
+    Backlog<T, kind> backlog = {p, shared_address(staging)};
+    Reader ring;
     float sums[tile_sums] = {};
     for (bool more = true; more;) {
         RowTile tile = ring.next_tile<RowTile>();
         more = tile.expert >= 0;
         const bool has_rows = tile.rows > warp / 4 * box;
-        const Work work = {has_rows ? p.columns.halves_in(tile.across) * (tile_width / 2) : 0,
-                           more ? p.steps : 1, 0};
         const bool biased = kind != Epilogue::gradient && (p.bias[0].data || p.bias[1].data);
-        const int pace = more ? p.pace : Rest::most_slices * 256;
+        const int steps = more ? p.steps : 1;
+        const int spacing = more ? p.spacing : 0;
         /* The warpgroups take their slices at different steps, so one can keep multiplying. */
-        int due = warp < 4 ? 255 : 127;
+        unsigned slice_due = warp < 4 ? 0 : spacing / 2;
+        const auto next_due = [&] {
+            return backlog.is_done() ? steps - biased : int(slice_due / whole_step);
+        };
+        const Work work = {has_rows ? p.columns.halves_in(tile.across) * (tile_width / 2) : 0,
+                           steps, 0, next_due()};
         Bias bias;
         multiply_tile<T, false, transposed, false>(sums, ring, warp / 4, work, [&](int step) {
-            if (biased && has_rows && step == work.steps - 1)
+            if (biased && has_rows && step == steps - 1)
                 bias.fetch(p, tile);
-            due = lesser(due + pace, Rest::most_slices * 256);
-            if constexpr (kind != Epilogue::wide)
-                backlog.run(due / 256);
+#pragma unroll 1
+            for (; !backlog.is_done() && int(slice_due / whole_step) <= step; slice_due += spacing)
+                backlog.run_slice();
+            return next_due();
         });
 
         tile.first_row += warp * warp_rows;
@@ -58,7 +62,13 @@ __global__ void __launch_bounds__(block_threads, 1) row_kernel(const __grid_cons
     if (threadIdx.x == 32)
         prefetch_map(p.weight[0]);
     run_block(
-        p.in.gathered, [&](int warp) { load_rows<transposed>(p, warp); },
+        p.in.gathered,
+        [&](int warp) {
+            if (p.in.gathered)
+                load_rows<transposed, true>(p, warp);
+            else
+                load_rows<transposed, false>(p, warp);
+        },
         [&](int warp) { multiply_rows<T, transposed, kind>(p, warp); });
 }
 
@@ -175,7 +185,8 @@ moe_status set_operands(moe_launch *launch, const moe_row_gemm_desc &desc, RowPa
 template <typename T, Epilogue kind>
 moe_status start(moe_launch *launch, const moe_row_gemm_desc &desc, RowParams *p)
 {
-    p->pace = greater(ceil_div(Backlog<T, kind>::most_slices * 256, p->steps), 64);
+    constexpr int slices = Backlog<T, kind>::most_slices;
+    p->spacing = lesser(p->steps, 4 * slices) * whole_step / slices;
     return enqueue(launch,
                    is_transposed(desc) ? row_kernel<T, true, kind> : row_kernel<T, false, kind>,
                    persistent_grid(device_of(launch), most_turns(desc)), *p);
@@ -191,8 +202,7 @@ moe_status launch_rows(moe_launch *launch, const moe_row_gemm_desc &desc)
     p.map = desc.map;
     p.columns = columns_of(desc);
     p.depth = int(desc.weight.shape[2]);
-    p.steps_per_weight = ceil_div(p.depth, box);
-    p.steps = p.steps_per_weight * (desc.head.extras & MOE_EXTRA_JOIN_IN ? 2 : 1);
+    p.steps = ceil_div(p.depth, box) * (desc.head.extras & MOE_EXTRA_JOIN_IN ? 2 : 1);
     p.out_at = desc.out_at;
     p.scale = desc.scale;
     p.addend = desc.addend;

@@ -7,32 +7,6 @@
 namespace moe::sm90
 {
 
-/* The boxes of one step. Rows that belong to the next expert may come too: nothing stores theirs.
- */
-template <bool transposed>
-__device__ inline void load_row_boxes(const RowParams &p, const Ring &ring, const RowTile &tile,
-                                      bool shared, int weight, int depth)
-{
-    const int in_boxes = p.in.gathered ? 0 : ceil_div(tile.rows, box);
-    const int weight_boxes = 2 * p.columns.halves_in(tile.across);
-    barrier_expect(ring.full(), (in_boxes + weight_boxes) * box_bytes);
-    for (int i = 0; i < in_boxes; i++)
-        load_box(ring.a() + i * box_bytes, p.in.boxes, weight * p.depth + depth,
-                 tile.first_row + i * box, 0, ring.full());
-#pragma unroll 1
-    for (int i = shared ? blockIdx.x % cluster_size : 0; i < weight_boxes; i += 1 + shared) {
-        const CUtensorMap &map = p.weight[weight + p.columns.run_of(i)];
-        const int column = p.columns.start_of(tile.across, i);
-        const int inner = transposed ? column : depth;
-        const int outer = transposed ? depth : column;
-        if (shared)
-            load_box_for_both(ring.b() + i * box_bytes, map, inner, outer, tile.expert,
-                              ring.full());
-        else
-            load_box(ring.b() + i * box_bytes, map, inner, outer, tile.expert, ring.full());
-    }
-}
-
 /* A tile that is found while the one before it loads, so that its slots have time to arrive. */
 struct FoundTile {
     RowTile tile;
@@ -58,46 +32,102 @@ struct FoundTile {
     }
 };
 
+/* A thread's packs of a tile's gathered rows. */
+struct GatheredRows {
+    static constexpr int copies = tile_height / lines_per_copy;
+    static constexpr int copy_bytes = lines_per_copy * line_bytes;
+    const int line = threadIdx.x / 8;
+    const int pack = threadIdx.x % 8;
+    const char *from[copies];
+
+    __device__ GatheredRows(const Source &in, uint32_t slot)
+    {
+        const uint32_t place = in.place_of(slot);
+#pragma unroll
+        for (int i = 0; i < copies; i++)
+            from[i] = in.vector_at(port::shuffle(place, 4 * i + line % 4)) + 16 * pack;
+        advance(0);
+    }
+
+    __device__ void advance(int columns)
+    {
+#pragma unroll
+        for (const char *&address : from)
+            keep(address += 2 * columns);
+    }
+
+    template <int count>
+    __device__ void copy_whole(uint32_t to) const
+    {
+#pragma unroll
+        for (int i = 0; i < count; i++)
+            copy_pack(to + i * copy_bytes, from[i]);
+    }
+
+    /* The step that starts at `column`. Rows past the last may come too: nothing stores theirs. */
+    __device__ void copy(const Source &in, uint32_t to, int rows, int column) const
+    {
+        to += swizzled(line, pack);
+        if (__builtin_expect(column + box > in.width, false)) {
+            const int bytes = in.bytes_at(column + 8 * pack);
+#pragma unroll
+            for (int i = 0; i < copies; i++)
+                copy_pack(to + i * copy_bytes, bytes ? from[i] : in.data, bytes);
+        } else if (rows > box) {
+            copy_whole<copies>(to);
+        } else if (rows > lines_per_copy) {
+            copy_whole<copies / 2>(to);
+        } else {
+            copy_whole<1>(to);
+        }
+    }
+};
+
 /* Calls `meanwhile` once the tile's first step is on its way. */
-template <bool transposed, typename Meanwhile>
+template <bool transposed, bool gathered, typename Meanwhile>
 __device__ inline void load_row_tile(const RowParams &p, Ring &ring, const FoundTile found,
                                      int warp, Meanwhile meanwhile)
 {
-    constexpr int copies = tile_height / lines_per_copy;
     const RowTile &tile = found.tile;
-    const int line = threadIdx.x / 8;
-    const int pack = threadIdx.x % 8;
-    const char *vectors[copies];
-#pragma unroll
-    for (int i = 0; i < copies; i++)
-        vectors[i] = p.in.vector_of(port::shuffle(found.slot, 4 * i + line % 4));
+    const Share share(warp, found.shared, gathered ? 0 : ceil_div(tile.rows, box),
+                      2 * p.columns.halves_in(tile.across));
+    const int column = p.columns.start_of(tile.across, warp);
+    const int row = tile.first_row + share.a_index * box;
+    const CUtensorMap *weight = p.weight + p.columns.run_of(warp);
+    GatheredRows rows(p.in, found.slot);
+    int depth = 0;     /* in the weight */
+    int in_column = 0; /* the same, in the input */
 #pragma unroll 1
     for (int step = 0; step < p.steps; step++, ring.step++) {
-        const int weight = step >= p.steps_per_weight;
-        const int depth = (step - weight * p.steps_per_weight) * box;
         ring.wait_until_empty();
-        if (warp == 0 && elect_one()) {
-            if (step == 0)
+        if (elect_one()) {
+            if (step == 0 && warp == 0)
                 ring.post(tile);
-            load_row_boxes<transposed>(p, ring, tile, found.shared, weight, depth);
+            share.load_b(ring, *weight, transposed ? column : depth, transposed ? depth : column,
+                         tile.expert);
+            if (!gathered)
+                share.load_a(ring, p.in.boxes, in_column, row);
+            share.announce(ring, !gathered);
         }
-        if (p.in.gathered) {
-            const int column = weight * p.depth + depth + 8 * pack;
-            const int bytes = p.in.bytes_at(column);
-            const uint32_t offset = bytes ? 2u * column : 0;
-            const uint32_t to = ring.a() + swizzled(line, pack);
-#pragma unroll
-            for (int i = 0; i < copies; i++)
-                if (line + i * lines_per_copy < tile.rows)
-                    copy_pack(to + i * lines_per_copy * line_bytes, vectors[i] + offset, bytes);
+        if (gathered) {
+            rows.copy(p.in, ring.a(), tile.rows, in_column);
             barrier_arrive_after_copies(ring.full());
         }
-        if (step == 0)
+
+        const int columns = lesser(p.depth - depth, box);
+        in_column += columns;
+        if (gathered)
+            rows.advance(columns);
+        if ((depth += box) >= p.depth) {
+            depth = 0;
+            weight++;
+        }
+        if (__builtin_expect(step == 0, false))
             meanwhile();
     }
 }
 
-template <bool transposed>
+template <bool transposed, bool gathered>
 __device__ inline void load_rows(const RowParams &p, int warp)
 {
     Ring ring;
@@ -105,10 +135,10 @@ __device__ inline void load_rows(const RowParams &p, int warp)
     int turn = blockIdx.x / cluster_size;
     FoundTile next(p, walk, turn);
     while (next.tile.expert >= 0)
-        load_row_tile<transposed>(p, ring, next, warp, [&] {
+        load_row_tile<transposed, gathered>(p, ring, next, warp, [&] {
             next = FoundTile(p, walk, turn += gridDim.x / cluster_size);
         });
-    post_last_tile(ring, next.tile, p.in.gathered, warp);
+    post_last_tile(ring, next.tile, gathered, warp);
 }
 
 } // namespace moe::sm90

@@ -33,15 +33,16 @@ struct Columns {
     }
 };
 
+constexpr int whole_step = 256; /* in the units of `spacing` */
+
 struct RowParams {
     Source in;
     CUtensorMap weight[2]; /* by run of columns, or of depth */
     RowMap map;
     Columns columns;
     int depth; /* of one weight */
-    int steps_per_weight;
     int steps;
-    int pace; /* slices in 256 steps: enough to finish one tile's epilogue during the next */
+    int spacing; /* between slices: close enough to finish one tile's epilogue during the next */
     moe_place out_at;
     Floats bias[2]; /* by run */
     Floats scale;

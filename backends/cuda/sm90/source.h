@@ -53,9 +53,13 @@ struct Source {
         return row_to_slot ? row_to_slot[lesser(row, last_slot)] : row;
     }
 
-    __device__ const char *vector_of(uint32_t slot) const
+    __device__ uint32_t place_of(uint32_t slot) const
     {
-        const uint32_t place = uint32_t(uint64_t(lesser(slot, last_slot)) * magic >> shift);
+        return uint32_t(uint64_t(lesser(slot, last_slot)) * magic >> shift);
+    }
+
+    __device__ const char *vector_at(uint32_t place) const
+    {
         return data + uint64_t(place) * stride_bytes;
     }
 
