@@ -181,17 +181,16 @@ __device__ inline void run_block(bool copies, Load load, Multiply multiply)
     if (warp < loader_warps) {
         give_up_registers<56>();
         load(warp);
-        sync_cluster(); /* neither block may leave while the other can still signal it */
     } else {
         take_registers<224>();
         multiply(warp - loader_warps);
-        sync_cluster();
     }
 }
 
-/* Ends the loader's work with a tile of one step that holds nothing. */
+/* Ends the loader's work with a tile of one step that holds nothing. It is a fault to signal a
+ * block that has left, so the loader then stays until every release has reached it. */
 template <typename Tile>
-__device__ inline void post_last_tile(const Ring &ring, const Tile &tile, bool copies, int warp)
+__device__ inline void post_last_tile(Ring &ring, const Tile &tile, bool copies, int warp)
 {
     ring.wait_until_empty();
     if (elect_one()) {
@@ -201,6 +200,11 @@ __device__ inline void post_last_tile(const Ring &ring, const Tile &tile, bool c
     }
     if (copies)
         barrier_arrive_after_copies(ring.full());
+#pragma unroll 1
+    for (int i = 0; i < stages; i++) {
+        ring.step++;
+        ring.wait_until_empty();
+    }
 }
 
 /* One tile's work for one warpgroup. */
@@ -222,15 +226,6 @@ __device__ inline void start_step(float (&sums)[tile_sums], const Reader &ring, 
         start_product<T, columns, a_transposed, b_transposed>(
             sums, describe<a_transposed>(ring.a() + warpgroup * box_bytes, part),
             describe<b_transposed>(ring.b(), part), adds || part > 0);
-#ifdef EARLY
-        if (part == 0) {
-            commit_products();
-            wait_for_products<1>();
-            if (adds)
-                ring.release_previous();
-            begin_products();
-        }
-#endif
     }
     commit_products();
 }
@@ -255,11 +250,9 @@ __device__ inline void run_steps(float (&sums)[tile_sums], Reader &ring, int war
             start_step<T, columns, a_transposed, b_transposed, 2>(sums, ring, warpgroup, step);
         else
             start_step<T, columns, a_transposed, b_transposed, 1>(sums, ring, warpgroup, step);
-#ifndef EARLY
         wait_for_products<1>();
         if (step > 0)
             ring.release_previous();
-#endif
         ring.step++;
         if (__builtin_expect(step >= due, false))
             due = between(step);

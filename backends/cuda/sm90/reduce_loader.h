@@ -142,7 +142,7 @@ __device__ inline void load_run(const ReduceParams &p, Ring &ring, const Run &ru
 {
     const ReduceTile &tile = run.tile;
     const int a_count = tile.a_boxes(p);
-    const bool copies_b = p.b.gathered || tile.rows < instruction_depth;
+    const bool copies_b = p.b.gathered || tile.is_short();
     const Share share(warp, run.shared, a_count, copies_b ? 0 : 2 * tile.halves(p));
     const int end = lesser(run.first_step + steps_per_run, tile.steps());
     int step = run.first_step;

@@ -42,10 +42,16 @@ struct ReduceTile {
         return greater(ceil_div(rows - (steps() - 1) * box, instruction_depth), 1);
     }
 
+    /* Whether the only step is ragged. It then has no rows of its own to move back over. */
+    __device__ bool is_short() const
+    {
+        return rows < box && (rows == 0 || rows % instruction_depth != 0);
+    }
+
     /* How many rows the last step moves back. */
     __device__ int overlap() const
     {
-        return rows < instruction_depth ? 0 : -rows & (instruction_depth - 1);
+        return rows < box ? 0 : -rows & (instruction_depth - 1);
     }
 
     __device__ int halves(const ReduceParams &p) const
