@@ -1,8 +1,10 @@
 /* Combine and its backward. */
 #include "backends/opencl/kernels/group.h"
+#include "backends/opencl/kernels/quad.h"
 #include "backends/opencl/kernels/row_map.h"
 
 #define OWN (SEGMENT / ITEMS)
+#define IN_FLIGHT 4
 
 /* Adds the item's columns of one vector's segment to its sums. */
 FUNCTION void add_segment(real *sums, tensor from, long vector, int column, int end, real weight)
@@ -51,9 +53,19 @@ void combine(TENSOR(rows), TENSOR(index), TENSOR(weights), TENSOR(addend), TENSO
             slot_weights[item_index()] = row < 0 ? 0 : weight;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
-        for (int j = 0; j < count; j++) {
-            if (slot_weights[j] != 0)
-                add_segment(sums, rows, slot_rows[j], column, end, slot_weights[j]);
+        for (int j = 0; j < count; j += IN_FLIGHT) {
+            storage loaded[IN_FLIGHT * OWN];
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT * OWN; i++) {
+                const int slot = j + i / OWN, own = column + i % OWN * ITEMS;
+                loaded[i] = 0;
+                if (slot < count && slot_weights[slot] != 0 && own < end)
+                    loaded[i] = elements(rows)[slot_rows[slot] * rows.stride[0] + own];
+            }
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT * OWN; i++)
+                sums[i % OWN] +=
+                    slot_weights[min(j + i / OWN, count - 1)] * widen((quad)loaded[i]).x;
         }
         barrier(CLK_LOCAL_MEM_FENCE);
     }

@@ -3,6 +3,7 @@
 #include "backends/opencl/kernels/row_product.h"
 
 #define LANES (GEMM_ITEMS / ALONG_COLUMNS)
+#define IN_FLIGHT 8
 #define LEVELS (GEMM_ITEMS / (ACROSS_COLUMNS / 4))
 
 /* Row i, or by ids slot i. Its expert is negative if there is none. */
@@ -31,11 +32,19 @@ KERNEL(GEMM_ITEMS) void decode_along(ROW_PRODUCT)
     if (r.expert >= 0 && corner + line < out.columns) {
         global const storage *x = input_of(&p, r);
         global const storage *w = elements(weight) + at(weight, r.expert, corner + line);
-        int d = item_index() % LANES * 4;
-#pragma unroll 4
-        for (const int end = packed ? in.columns - 3 : 0; d < end; d += 4 * LANES)
-            sum += widen(load_quad(x + d, 1, 4, true)) * widen(load_quad(w + d, 1, 4, true));
-        for (; d < in.columns; d += 4 * LANES)
+        const int whole = packed ? in.columns / 4 : 0; /* quads */
+        for (int first = item_index() % LANES; first < whole; first += IN_FLIGHT * LANES) {
+            quad loaded[IN_FLIGHT];
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++)
+                loaded[i] = ((global const quad *)w)[min(first + i * LANES, whole - 1)];
+#pragma unroll
+            for (int i = 0; i < IN_FLIGHT; i++) {
+                const quad input = ((global const quad *)x)[min(first + i * LANES, whole - 1)];
+                sum = first + i * LANES < whole ? sum + widen(input) * widen(loaded[i]) : sum;
+            }
+        }
+        for (int d = 4 * (whole + item_index() % LANES); d < in.columns; d += 4 * LANES)
             sum +=
                 widen(load_quad(x + d, 1, in.columns - d, false)) *
                 widen(load_quad(w + d * weight.stride[2], weight.stride[2], in.columns - d, false));

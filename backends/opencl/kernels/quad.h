@@ -1,5 +1,6 @@
-/* How the GEMMs read their operands: four elements at a time, of the type that the program is built
- * for. A quad is widened only when it is used, so that loads overlap other work. */
+/* How the GEMMs and combine read their operands: four elements at a time, of the type that the
+ * program is built for. A quad is widened only when it is used, so that loads overlap other work.
+ */
 #ifndef MOE_OPENCL_QUAD_H
 #define MOE_OPENCL_QUAD_H
 
