@@ -1,4 +1,5 @@
 add_library(moe_core OBJECT
+  exchange.c peers.c transport.c
   activation.c call.c check.c combine.c device.c dispatch.c error.c experts.c fusion.c gemm.c
   kernels.c layer.c losses.c memory.c mlp.c ops.c overlap.c plan.c projection.c registry.c route.c
   router.c staging.c structs.c tables.c widen.c)

@@ -19,16 +19,11 @@ moe_status moe_dispatch_forward(const moe_context *context, const moe_dispatch_a
                      moe_matrix(plan.slot_to_row.shape[0], MOE_POSITIVE));
     moe_check_tensor(&call, "rows", &own.rows, MOE_OUT | MOE_VECTORS, moe_only(own.x.dtype),
                      moe_matrix(plan.row_to_slot.shape[0], own.x.shape[1]));
-    moe_dispatch_desc desc = {.top_k = plan.slot_to_row.shape[1],
-                              .row_to_slot = plan.row_to_slot,
-                              .x = own.x,
-                              .rows = own.rows};
-    while (moe_call_pass(&call)) {
-        if (moe_elements(&own.x) > 0 && moe_elements(&own.rows) > 0)
-            moe_call_launch(&call, "dispatch", MOE_OP_DISPATCH, &desc.head);
-        else
-            moe_fill(&call, own.rows, 0);
-    }
+    while (moe_call_pass(&call))
+        moe_dispatch(&call, (moe_dispatch_desc){.top_k = plan.slot_to_row.shape[1],
+                                                .row_to_slot = plan.row_to_slot,
+                                                .x = own.x,
+                                                .rows = own.rows});
     return call.status;
 }
 

@@ -16,4 +16,7 @@ void moe_host_plan(const moe_launch *launch, moe_host_loop *loop, const moe_plan
 void moe_host_tiles(const moe_tiles_desc *desc);
 void moe_host_blocks(const moe_blocks_desc *desc);
 
+/* Some lines of the output of a moe_homes_desc. */
+moe_host_work moe_host_homes;
+
 #endif

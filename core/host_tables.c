@@ -1,4 +1,4 @@
-/* The tables of compat.h, from a plan in host memory. */
+/* Tables in host memory: those of compat.h, and the slots' homes under expert parallelism. */
 #include "core/host_map.h"
 #include "core/host_plan.h"
 
@@ -49,4 +49,41 @@ void moe_host_blocks(const moe_blocks_desc *desc)
     fill_tail(slots, used, length, padding);
     fill_tail(owners, used / desc->block, desc->expert_ids.shape[0], -1);
     host_set(&desc->num_tokens_post_padded, 0, 0, (double)used);
+}
+
+/* Word 0 of a slot's home is its rank, and word 1 its expert's number there. */
+static int32_t home_of(const moe_homes_desc *desc, int64_t token, int64_t choice, int word)
+{
+    const int64_t id = host_get_index(&desc->ids, token, choice, desc->homes.shape[0]);
+    return id < 0 ? -1 : ((const int32_t *)host_data(&desc->homes))[2 * id + word];
+}
+
+static void list_ranks(const moe_homes_desc *desc, int64_t token, int32_t *ranks)
+{
+    for (int64_t choice = 0; choice < desc->ids.shape[1]; choice++) {
+        ranks[choice] = home_of(desc, token, choice, 0);
+        for (int64_t earlier = 0; earlier < choice; earlier++)
+            if (ranks[earlier] == ranks[choice])
+                ranks[choice] = -1;
+    }
+}
+
+static void list_experts(const moe_homes_desc *desc, int64_t row, int32_t *experts)
+{
+    const int64_t top_k = desc->ids.shape[1];
+    const int32_t slot = ((const int32_t *)host_data(&desc->row_to_slot))[row];
+    const int64_t token = slot / top_k;
+    const int32_t rank = slot < 0 ? -1 : home_of(desc, token, slot % top_k, 0);
+    for (int64_t choice = 0; choice < top_k; choice++) {
+        const int is_there = rank >= 0 && home_of(desc, token, choice, 0) == rank;
+        experts[choice] = is_there ? home_of(desc, token, choice, 1) : -1;
+    }
+}
+
+void moe_host_homes(const void *job, int64_t begin, int64_t end)
+{
+    const moe_homes_desc *desc = job;
+    for (int64_t line = begin; line < end; line++)
+        (desc->row_to_slot.dtype ? list_experts
+                                 : list_ranks)(desc, line, (int32_t *)host_at(&desc->out, line, 0));
 }

@@ -41,6 +41,14 @@ moe_tensor moe_gather_rows(moe_call *call, const moe_row_map *map, moe_tensor in
     return rows;
 }
 
+void moe_dispatch(moe_call *call, moe_dispatch_desc desc)
+{
+    if (moe_elements(&desc.x) > 0 && moe_elements(&desc.rows) > 0)
+        moe_call_launch(call, "dispatch", MOE_OP_DISPATCH, &desc.head);
+    else
+        moe_fill(call, desc.rows, 0);
+}
+
 void moe_combine(moe_call *call, moe_combine_desc desc)
 {
     if (moe_elements(&desc.y) > 0 && moe_elements(&desc.rows) > 0)

@@ -26,6 +26,7 @@ void moe_gather(moe_call *call, moe_gather_desc desc);
 moe_tensor moe_gather_rows(moe_call *call, const moe_row_map *map, moe_tensor in, moe_place at,
                            moe_tensor scale);
 
+void moe_dispatch(moe_call *call, moe_dispatch_desc desc);
 void moe_combine(moe_call *call, moe_combine_desc desc);
 void moe_row_dot(moe_call *call, moe_row_dot_desc desc);
 void moe_column_sum(moe_call *call, const char *step, moe_column_sum_desc desc);

@@ -23,6 +23,7 @@ bool moe_op_filled(const moe_driver *driver, moe_op op)
         [MOE_OP_ACTIVATION_GRAD] = driver->activation_grad,
         [MOE_OP_FILL] = driver->fill,
         [MOE_OP_WIDEN] = driver->widen,
+        [MOE_OP_HOMES] = driver->homes,
     };
     return filled[op];
 }
@@ -68,6 +69,8 @@ moe_status moe_op_run(const moe_driver *driver, moe_op op, moe_launch *launch, c
         return driver->activation_grad(launch, desc);
     case MOE_OP_WIDEN:
         return driver->widen(launch, desc);
+    case MOE_OP_HOMES:
+        return driver->homes(launch, desc);
     default:
         return driver->fill(launch, desc);
     }

@@ -6,7 +6,7 @@
 
 #include <stdbool.h>
 
-enum { MOE_OP_COUNT = MOE_OP_WIDEN + 1 };
+enum { MOE_OP_COUNT = MOE_OP_HOMES + 1 };
 
 bool moe_op_filled(const moe_driver *driver, moe_op op);
 

@@ -25,6 +25,7 @@ typedef union any_desc {
     moe_activation_grad_desc activation_grad;
     moe_fill_desc fill;
     moe_widen_desc widen;
+    moe_homes_desc homes;
 } any_desc;
 
 /* Where a descriptor's tensors lie: its outputs first, and 0 after the last. */
@@ -83,6 +84,8 @@ static const layout layouts[MOE_OP_COUNT] = {
     [MOE_OP_FILL] = {BYTES(fill), 1, {AT(fill.out), AT_MAP(fill)}},
     [MOE_OP_WIDEN] = {BYTES(widen), 1, {AT(widen.out),
         AT(widen.map.offsets), AT(widen.weight), AT(widen.scaling.scales)}},
+    [MOE_OP_HOMES] = {BYTES(homes), 1, {AT(homes.out),
+        AT(homes.ids), AT(homes.homes), AT(homes.row_to_slot)}},
 };
 /* clang-format on */
 

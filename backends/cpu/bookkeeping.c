@@ -118,6 +118,14 @@ static moe_status fill(const moe_launch *launch, const void *argument)
     return MOE_OK;
 }
 
+static moe_status homes(const moe_launch *launch, const void *argument)
+{
+    const moe_homes_desc *desc = argument;
+    moe_cpu_loop(launch, desc->out.shape[0], cpu_grain(8 * desc->out.shape[1]), moe_host_homes,
+                 desc);
+    return MOE_OK;
+}
+
 const cpu_kernels moe_cpu_bookkeeping = {
     .storage = ~0U,
     .of = {
@@ -127,4 +135,5 @@ const cpu_kernels moe_cpu_bookkeeping = {
         [MOE_OP_BLOCKS] = {"portable/blocks", blocks, NULL},
         [MOE_OP_DISPATCH] = {"portable/dispatch", dispatch, NULL},
         [MOE_OP_FILL] = {"portable/fill", fill, NULL},
+        [MOE_OP_HOMES] = {"portable/homes", homes, NULL},
     }};

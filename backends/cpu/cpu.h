@@ -5,7 +5,7 @@
 #include "backends/cpu/team.h"
 #include "core/host_map.h"
 
-enum { CPU_OPS = MOE_OP_WIDEN + 1 };
+enum { CPU_OPS = MOE_OP_HOMES + 1 };
 
 /* One kernel. `desc` is the descriptor of its moe_op. */
 typedef struct cpu_kernel {

@@ -174,6 +174,11 @@ static moe_status widen(moe_launch *launch, const moe_widen_desc *desc)
     return run(launch, MOE_OP_WIDEN, &desc->head);
 }
 
+static moe_status homes(moe_launch *launch, const moe_homes_desc *desc)
+{
+    return run(launch, MOE_OP_HOMES, &desc->head);
+}
+
 const moe_driver moe_driver_cpu_v1 = {
     .size = sizeof(moe_driver),
     .name = "cpu",
@@ -208,4 +213,5 @@ const moe_driver moe_driver_cpu_v1 = {
     .activation_grad = activation_grad,
     .fill = fill,
     .widen = widen,
+    .homes = homes,
 };

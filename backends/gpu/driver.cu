@@ -194,6 +194,8 @@ moe_answer answer_for(const Device &device, moe_op op, const moe_desc *desc)
         return {"portable/fill", 0};
     case MOE_OP_WIDEN:
         return {"portable/widen", 0};
+    case MOE_OP_HOMES:
+        return {"portable/homes", 0};
     default:
         return {nullptr, 0};
     }
@@ -256,5 +258,6 @@ extern "C" MOE_API const moe_driver MOE_PORT_DRIVER = {
     moe::slot<moe::activation_grad>,
     moe::slot<moe::fill>,
     moe::slot<moe::widen_weights>,
+    moe::slot<moe::homes>,
 };
 #endif

@@ -33,6 +33,7 @@ int64_t plan_scratch(const moe_plan_desc &desc);
 moe_status plan(moe_launch *launch, const moe_plan_desc &desc);
 moe_status tiles(moe_launch *launch, const moe_tiles_desc &desc);
 moe_status blocks(moe_launch *launch, const moe_blocks_desc &desc);
+moe_status homes(moe_launch *launch, const moe_homes_desc &desc);
 
 moe_status gather(moe_launch *launch, const moe_gather_desc &desc);
 moe_status dispatch(moe_launch *launch, const moe_dispatch_desc &desc);

@@ -99,3 +99,11 @@ void blocks(job *j, const moe_blocks_desc *desc)
            TENSOR(starts), TENSOR(desc->sorted_token_ids), TENSOR(desc->expert_ids),
            TENSOR(desc->num_tokens_post_padded), LONG(desc->block));
 }
+
+void homes(job *j, const moe_homes_desc *desc)
+{
+    const int64_t elements = desc->out.shape[0] * desc->out.shape[1];
+    LAUNCH(j, in_real("homes", MOE_F32), "find_homes", ceil_div(elements, ITEMS), TENSOR(desc->ids),
+           TENSOR(desc->homes), TENSOR(desc->row_to_slot), TENSOR(desc->out),
+           INT(desc->homes.shape[0]), LONG(elements));
+}

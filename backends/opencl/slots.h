@@ -16,6 +16,7 @@
     X(plan, MOE_OP_PLAN, moe_plan_desc)                                                            \
     X(tiles, MOE_OP_TILES, moe_tiles_desc)                                                         \
     X(blocks, MOE_OP_BLOCKS, moe_blocks_desc)                                                      \
+    X(homes, MOE_OP_HOMES, moe_homes_desc)                                                         \
     X(gather, MOE_OP_GATHER, moe_gather_desc)                                                      \
     X(dispatch, MOE_OP_DISPATCH, moe_dispatch_desc)                                                \
     X(combine, MOE_OP_COMBINE, moe_combine_desc)                                                   \

@@ -23,7 +23,8 @@ enum {
     MOE_ERROR_UNSUPPORTED = 2, /* valid, but this device cannot do it */
     MOE_ERROR_UNAVAILABLE = 3, /* no such backend or device here */
     MOE_ERROR_MEMORY = 4,      /* an allocation failed */
-    MOE_ERROR_DEVICE = 5       /* the device's runtime reported a failure */
+    MOE_ERROR_DEVICE = 5,      /* the device's runtime, or a transport, reported a failure */
+    MOE_ERROR_PEER = 6         /* another rank disagrees, or its call was refused */
 };
 
 /* Why this thread's last failed call failed. Valid until its next call into the library. */

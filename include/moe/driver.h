@@ -340,6 +340,19 @@ typedef struct moe_widen_desc {
     moe_tensor out; /* dense [E,out,in]; 16-bit, or fp32 on a CPU */
 } moe_widen_desc;
 
+/* Where slots go under expert parallelism. An id outside [0,E) is on no rank.
+ *  - Without row_to_slot, `out` is [T,k]: each slot's rank, or -1 if it has none or if an earlier
+ *    slot of its token has the same.
+ *  - With it, `out` is [R,k]. For row r, which holds slot s or -1: the number of each of that
+ *    token's experts that is on s's rank, and -1 for the rest. */
+typedef struct moe_homes_desc {
+    moe_desc head;
+    moe_tensor ids;         /* int32 or int64 [T,k] */
+    moe_tensor homes;       /* dense int32 [E,2]: each expert's rank, and its number there */
+    moe_tensor row_to_slot; /* optional, dense int32 [R] */
+    moe_tensor out;         /* dense int32 */
+} moe_homes_desc;
+
 /* ---- The vtable ------------------------------------------------------------------------------ */
 
 /* Names a kernel slot, and so the type of its descriptor, to `query`. */
@@ -364,7 +377,8 @@ enum {
     MOE_OP_ACTIVATION = 16,
     MOE_OP_ACTIVATION_GRAD = 17,
     MOE_OP_FILL = 18,
-    MOE_OP_WIDEN = 19
+    MOE_OP_WIDEN = 19,
+    MOE_OP_HOMES = 20
 };
 
 /* A slot that fails says why here. */
@@ -449,6 +463,7 @@ typedef struct moe_driver {
     moe_status (*activation_grad)(moe_launch *launch, const moe_activation_grad_desc *desc);
     moe_status (*fill)(moe_launch *launch, const moe_fill_desc *desc);
     moe_status (*widen)(moe_launch *launch, const moe_widen_desc *desc);
+    moe_status (*homes)(moe_launch *launch, const moe_homes_desc *desc);
 } moe_driver;
 
 /* Makes a driver that is linked into the program known by its name. It must outlive its devices. */

@@ -1,6 +1,7 @@
 #include "python/extension/layouts.h"
 
 #include <moe/compat.h>
+#include <moe/parallel.h>
 
 /* clang-format off */
 #define FIELD(type, member, kind) {#member, FIELD_##kind, offsetof(type, member), NULL, NULL}
@@ -136,6 +137,28 @@ LAYOUT(moe_layer_grads,
        STRUCT(moe_layer_grads, shared_gate, moe_projection_grads), TENSOR(moe_layer_grads, d_y),
        TENSOR(moe_layer_grads, d_logits), TENSOR(moe_layer_grads, d_x));
 
+LAYOUT(moe_exchange_plan_args,
+       TENSOR(moe_exchange_plan_args, ids), TENSOR(moe_exchange_plan_args, live_tokens),
+       TENSOR(moe_exchange_plan_args, dropped), FIELD(moe_exchange_plan_args, saved, BUFFER));
+LAYOUT(moe_exchange_args,
+       TENSOR(moe_exchange_args, x), TENSOR(moe_exchange_args, weights),
+       TENSOR(moe_exchange_args, rows), TENSOR(moe_exchange_args, row_weights),
+       TENSOR(moe_exchange_args, row_ids), TENSOR(moe_exchange_args, refused),
+       FIELD(moe_exchange_args, saved, BUFFER));
+
+/* An exchange comes where a backward call has its gradients. */
+typedef struct party {
+    uint64_t size;
+    moe_exchange *exchange;
+    int64_t withdraw;
+} party;
+LAYOUT(party, FIELD(party, exchange, CAPSULE), FIELD(party, withdraw, INT64));
+
+#define EXCHANGES(X) \
+    X(moe_exchange_plan, moe_exchange_plan_args) \
+    X(moe_exchange_send, moe_exchange_args) \
+    X(moe_exchange_return, moe_exchange_args)
+
 #define CALLS(FORWARD, BACKWARD) \
     FORWARD(moe_route_forward, moe_route_args) \
     BACKWARD(moe_route_backward, moe_route_args, moe_route_grads) \
@@ -167,9 +190,18 @@ LAYOUT(moe_layer_grads,
     static moe_status call_##function(const moe_context *c, const void *args, const void *grads) \
     { return function(c, args, grads); }
 CALLS(ADAPT_FORWARD, ADAPT_BACKWARD)
+#define ADAPT_EXCHANGE(function, args_type) \
+    static moe_status call_##function(const moe_context *c, const void *args, const void *given) \
+    { \
+        const party *own = given; \
+        return !own->withdraw ? function(own->exchange, c, args) \
+               : c->measure ? MOE_OK : function(own->exchange, c, NULL); \
+    }
+EXCHANGES(ADAPT_EXCHANGE)
 
 #define LIST_FORWARD(function, args) {#function, &args##_layout, NULL, call_##function},
 #define LIST_BACKWARD(function, args, grads) \
     {#function, &args##_layout, &grads##_layout, call_##function},
-const entry entries[] = {CALLS(LIST_FORWARD, LIST_BACKWARD) {0}};
+#define LIST_EXCHANGE(function, args) LIST_BACKWARD(function, args, party)
+const entry entries[] = {CALLS(LIST_FORWARD, LIST_BACKWARD) EXCHANGES(LIST_EXCHANGE) {0}};
 /* clang-format on */

@@ -9,6 +9,7 @@ typedef enum field_kind {
     FIELD_CODES,  /* a tensor whose bytes, if it is uint8, are pairs of E2M1 codes */
     FIELD_SCALES, /* likewise, E8M0 scales */
     FIELD_BUFFER,
+    FIELD_CAPSULE, /* a pointer, in a capsule with no name */
     FIELD_INT32,
     FIELD_INT64,
     FIELD_REAL,
@@ -33,7 +34,7 @@ typedef struct layout {
 typedef struct entry {
     const char *name;
     const layout *args;
-    const layout *grads; /* null unless it is a backward call */
+    const layout *grads; /* null unless it is a backward call, or one of an exchange */
     moe_status (*call)(const moe_context *context, const void *args, const void *grads);
 } entry;
 

@@ -79,6 +79,9 @@ static bool set_value(arena *store, const field *f, void *at, const path *name, 
         return tensor_read(value, store->device, name, MOE_E8M0, at);
     case FIELD_BUFFER:
         return buffer_read(value, at);
+    case FIELD_CAPSULE:
+        *(void **)at = PyCapsule_GetPointer(value, NULL);
+        return *(void **)at != NULL;
     case FIELD_INT32:
         if (!read_integer(value, name, INT32_MAX, &number))
             return false;

@@ -1,11 +1,19 @@
 /* libmoe._C: opens devices and makes calls. libmoe/_C.pyi gives the signatures. */
+#include "python/extension/module.h"
 #include "python/extension/marshal.h"
 
 static const char device_tag[] = "moe_device";
 
-static PyObject *raise_status(moe_status status)
+moe_device *device_read(PyObject *handle)
+{
+    return PyCapsule_GetPointer(handle, device_tag);
+}
+
+PyObject *raise_status(moe_status status)
 {
     PyObject *type = PyExc_RuntimeError;
+    if (PyErr_Occurred()) /* in a transport */
+        return NULL;
     if (status == MOE_ERROR_INVALID)
         type = PyExc_ValueError;
     else if (status == MOE_ERROR_UNSUPPORTED)
@@ -30,7 +38,7 @@ static PyObject *open_device(PyObject *module, PyObject *name)
 static PyObject *describe(PyObject *module, PyObject *handle)
 {
     (void)module;
-    const moe_device *device = PyCapsule_GetPointer(handle, device_tag);
+    const moe_device *device = device_read(handle);
     moe_device_info info = {.size = sizeof info};
     if (!device)
         return NULL;
@@ -59,7 +67,7 @@ static bool read_structs(call *c, PyObject *const *given, PyObject *device)
     c->grads = NULL;
     c->function = PyCapsule_GetPointer(given[ENTRY], NULL);
     c->context = (moe_context){.size = sizeof c->context};
-    c->context.device = c->function ? PyCapsule_GetPointer(given[HANDLE], device_tag) : NULL;
+    c->context.device = c->function ? device_read(given[HANDLE]) : NULL;
     if (!c->context.device)
         return false;
     const layout *args = c->function->args;
@@ -164,7 +172,7 @@ PyMODINIT_FUNC PyInit__C(void) /* NOLINT: Python chooses this name */
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "libmoe._C", .m_size = -1,
                                      .m_methods = methods};
     PyObject *module = tensor_prepare() && marshal_prepare() ? PyModule_Create(&definition) : NULL;
-    if (module && (!add_entries(module) ||
+    if (module && (!add_entries(module) || PyModule_AddFunctions(module, parallel_methods) != 0 ||
                    PyModule_AddStringConstant(module, "version", moe_version_get()) != 0 ||
                    PyModule_AddIntMacro(module, MOE_BUFFER_ALIGNMENT) != 0 ||
                    PyModule_AddIntMacro(module, MOE_BATCH_INVARIANT) != 0 ||

@@ -70,11 +70,17 @@ static bool take_lengths(PyObject *tuple, const path *name, int32_t *rank, int64
     return !PyErr_Occurred();
 }
 
+moe_dtype dtype_find(PyObject *given)
+{
+    moe_dtype dtype = DTYPES - 1;
+    while (dtype > 0 && dtypes[dtype] != given)
+        dtype--;
+    return dtype;
+}
+
 static bool take_dtype(PyObject *given, const path *name, moe_dtype bytes_are, moe_dtype *dtype)
 {
-    *dtype = DTYPES - 1;
-    while (*dtype > 0 && dtypes[*dtype] != given)
-        --*dtype;
+    *dtype = dtype_find(given);
     if (*dtype == MOE_E2M1)
         *dtype = bytes_are;
     if (given && !*dtype)

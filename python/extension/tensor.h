@@ -19,6 +19,9 @@ bool refuse(PyObject *type, const path *name, const char *format, ...);
 /* Imports PyTorch and looks up what the others need. */
 bool tensor_prepare(void);
 
+/* 0 for one that the library does not take. */
+moe_dtype dtype_find(PyObject *given);
+
 /* With no `device`, only `shape` and `dtype` are read, and the strides are dense. `bytes_are` is
  * the type that a uint8 tensor holds, or 0 if it may not be one. */
 bool tensor_read(PyObject *object, PyObject *device, const path *name, moe_dtype bytes_are,

@@ -4,6 +4,8 @@ import torch
 
 class Entry: ...
 class Handle: ...
+class Peers: ...
+class Exchange: ...
 
 version: str
 entries: dict[str, Entry]
@@ -40,3 +42,21 @@ def run(
     /,
 ) -> torch.Tensor | None:
     """Makes the call with a new workspace. With `save`, returns a new `saved` buffer."""
+
+def open_peers(
+    handle: Handle,
+    stream: int,
+    all_to_all: Callable[[int, list[int], int, list[int], int], None],
+    rank: int,
+    ranks: int,
+    placement: bytes,
+    top_k: int,
+    hidden: int,
+    dtype: torch.dtype,
+    rows_per_peer: int,
+    /,
+) -> Peers:
+    """`all_to_all` takes the address and counts to send, those to receive, and a row's bytes."""
+
+def open_exchange(peers: Peers, /) -> Exchange: ...
+def exchange_rows(exchange: Exchange, /) -> int: ...

@@ -8,6 +8,7 @@ from ._device import DeviceInfo, describe, set_batch_invariant
 from ._experts import experts
 from ._layer import LayerRouting, SharedExpert, layer
 from ._module import MoE, MoEStatistics
+from ._parallel import ExpertParallel
 from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
 from ._rows import combine, combine_product, dispatch, grouped_linear
@@ -22,6 +23,7 @@ __all__ = [
     "Activation",
     "Changes",
     "DeviceInfo",
+    "ExpertParallel",
     "Fp8",
     "LayerRouting",
     "LoRA",

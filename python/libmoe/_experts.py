@@ -7,6 +7,7 @@ from torch import Tensor
 from ._activation import Activation, resolve
 from ._call import Results
 from ._operator import Operator
+from ._parallel import Group, run_in_parallel
 from ._plan import Capacity, Keep, make_capacity
 from ._tensors import indices, matrix, restore, vectors
 from ._weights import Projection, Weight, make_projection
@@ -89,6 +90,7 @@ def experts(
     expert_map: Tensor | None = None,
     live_tokens: Tensor | None = None,
     accumulate_into: tuple[OneOrTwo, Tensor] | None = None,
+    group: Group | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts: x [..., H] with ids and weights [..., k].
 
@@ -97,6 +99,9 @@ def experts(
     weight may also be an `Mxfp4`, an `Fp8` or a `LoRA`. An id outside [0, E) is absent.
     `weight_on_input` weights the experts' input, as Llama-4 does. `accumulate_into` is that of
     `grouped_linear`, for gate_up and down. The other options are those of `plan`.
+
+    With `group`, a process group or an `ExpertParallel`, the ids count every rank's experts and the
+    weights are this rank's own. Every rank must make the call, and its backward.
     """
     args = _ExpertsArgs(
         vectors("x", x),
@@ -108,4 +113,17 @@ def experts(
         make_capacity(capacity, keep),
         weight_on_input,
     )
-    return restore(_experts(args)[0], x)
+    return restore(_experts(args)[0] if group is None else _in_parallel(args, group), x)
+
+
+def _in_parallel(args: _ExpertsArgs, group: Group) -> Tensor:
+    if args.expert_map is not None:
+        raise ValueError("expert_map: with a group, give ExpertParallel a placement instead")
+
+    def local(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        return _experts(args._replace(x=x, ids=ids, weights=weights, live_tokens=None))[0]
+
+    leaves = _experts.schema.flatten(args)
+    learners = [leaves[i] for i in _experts.learners if leaves[i] is not None]
+    slots, held = (args.x, args.ids, args.weights), len(args.experts.down.weight)
+    return run_in_parallel(group, slots, args.live_tokens, learners, held, local)

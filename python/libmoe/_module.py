@@ -8,10 +8,14 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from ._activation import Activation, resolve
+from ._activation import Activation, activate, resolve
+from ._experts import experts
 from ._layer import LayerOptions, LayerRouting, SharedExpert, layer
-from ._plan import Keep
-from ._routing import GroupScore, Score, balance_loss, update_bias, z_loss
+from ._parallel import Group, as_parallel
+from ._plan import Keep, plan
+from ._routing import GroupScore, Score, balance_loss, route, update_bias, z_loss
+from ._rows import grouped_linear
+from ._tensors import real_dtype, restore
 
 
 class MoEStatistics(NamedTuple):
@@ -32,6 +36,8 @@ class MoE(nn.Module):
     shared_intermediate: the width of the shared expert; `shared_gate` gives it a sigmoid gate.
     selection_bias:      whether to keep a bias on the choice, which `update_bias` moves.
     capacity_factor:     each expert keeps this many times an even share of the slots.
+    group:               a process group or an `ExpertParallel`. This rank then holds only its own
+                         experts, and a copy of everything else.
     """
 
     selection_bias: Tensor | None
@@ -58,6 +64,7 @@ class MoE(nn.Module):
         weight_on_input: bool = False,
         capacity_factor: float | None = None,
         keep: Keep = "lowest_slot",
+        group: Group | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -74,6 +81,8 @@ class MoE(nn.Module):
         self.groups, self.keep_groups, self.group_score = groups, keep_groups, group_score
         self.weight_on_input = weight_on_input
         self.capacity_factor, self.keep = capacity_factor, keep
+        self.group = None if group is None else as_parallel(group)
+        held = num_experts if self.group is None else len(self.group.own_experts(num_experts))
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -81,10 +90,10 @@ class MoE(nn.Module):
         gates, shared = 1 if self.activation.gating == "none" else 2, shared_intermediate
         self.router = parameter(num_experts, hidden)
         self.router_bias = parameter(num_experts) if router_bias else None
-        self.gate_up = parameter(num_experts, gates * intermediate, hidden)
-        self.gate_up_bias = parameter(num_experts, gates * intermediate) if bias else None
-        self.down = parameter(num_experts, hidden, intermediate)
-        self.down_bias = parameter(num_experts, hidden) if bias else None
+        self.gate_up = parameter(held, gates * intermediate, hidden)
+        self.gate_up_bias = parameter(held, gates * intermediate) if bias else None
+        self.down = parameter(held, hidden, intermediate)
+        self.down_bias = parameter(held, hidden) if bias else None
         self.shared_gate_up = parameter(gates * shared, hidden) if shared else None
         self.shared_gate_up_bias = parameter(gates * shared) if shared and bias else None
         self.shared_down = parameter(hidden, shared) if shared else None
@@ -119,7 +128,7 @@ class MoE(nn.Module):
     def forward(self, x: Tensor, statistics: Literal[True]) -> tuple[Tensor, MoEStatistics]: ...
     def forward(self, x: Tensor, statistics: bool = False) -> Tensor | tuple[Tensor, MoEStatistics]:
         """Maps x [..., H] to the same shape. `statistics` adds the losses and the experts' load."""
-        y, routing = self._layer(x, statistics)
+        y, routing = (self._layer if self.group is None else self._layer_in_parts)(x, statistics)
         if routing is None:
             return y
         logits, counts = routing.logits, routing.counts
@@ -141,7 +150,8 @@ class MoE(nn.Module):
     def _capacity(self, x: Tensor) -> int | None:
         if self.capacity_factor is None:
             return None
-        slots = math.prod(x.shape[:-1]) * self.k
+        ranks = 1 if self.group is None else self.group.group.size()
+        slots = math.prod(x.shape[:-1]) * self.k * ranks
         return max(1, math.ceil(self.capacity_factor * slots / self.num_experts))
 
     def _layer(self, x: Tensor, reports: bool) -> tuple[Tensor, LayerRouting | None]:
@@ -166,3 +176,30 @@ class MoE(nn.Module):
         if reports:
             return layer(*operands, return_routing=True, **options)
         return layer(*operands, **options), None
+
+    def _layer_in_parts(self, x: Tensor, reports: bool) -> tuple[Tensor, LayerRouting | None]:
+        """The same layer, with room for an exchange on either side of the experts."""
+
+        def linear(x: Tensor, weight: Tensor, bias: Tensor | None, wide: bool = False) -> Tensor:
+            dtype = real_dtype(x.dtype) if wide else None
+            return restore(grouped_linear(x, weight, None, bias, dtype=dtype), x)
+
+        logits = linear(x, self.router, self.router_bias, wide=True)
+        weights, ids = route(
+            logits, self.k, self.score, self.renormalize, self.scale, self.selection_bias,
+            self.groups, self.keep_groups, self.group_score,
+        )  # fmt: skip
+        y = experts(
+            x, ids, weights, self.gate_up, self.down, self.gate_up_bias, self.down_bias,
+            self.activation, weight_on_input=self.weight_on_input, capacity=self._capacity(x),
+            keep=self.keep, group=self.group,
+        )  # fmt: skip
+        if self.shared_gate_up is not None and self.shared_down is not None:
+            z = linear(x, self.shared_gate_up, self.shared_gate_up_bias)
+            shared = linear(activate(z, self.activation), self.shared_down, self.shared_down_bias)
+            if self.shared_gate is not None:
+                shared = shared * linear(x, self.shared_gate, None, wide=True).sigmoid()
+            y = (y + shared).to(y.dtype)
+        if not reports:
+            return y, None
+        return y, LayerRouting(logits, ids, weights.detach(), plan(ids, self.num_experts).counts)
