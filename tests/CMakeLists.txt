@@ -9,6 +9,17 @@ set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY
 add_subdirectory(core)
 add_subdirectory(emulator)
 add_subdirectory(opencl)
+add_subdirectory(parallel)
+add_subdirectory(install)
+
+find_program(MOE_PYTHON3 python3)
+if(MOE_PYTHON3 AND CMAKE_SIZEOF_VOID_P EQUAL 8 AND NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME abi COMMAND ${MOE_PYTHON3} ${CMAKE_CURRENT_SOURCE_DIR}/abi/check.py
+    $<TARGET_FILE:moe> $<TARGET_FILE:moe_static>)
+  set_tests_properties(abi PROPERTIES ENVIRONMENT CC=${CMAKE_C_COMPILER})
+else()
+  moe_add_skipped_test(abi "it needs Python and a native 64-bit build")
+endif()
 
 # The figures are those of the same layer in PyTorch, in fp64.
 add_executable(layer_example ${PROJECT_SOURCE_DIR}/docs/examples/layer.c)

@@ -9,11 +9,14 @@ calls the;
 
 static moe_device *device;
 static char *arena;
+static float contents[ARENA_BYTES / sizeof(float)];
 static int64_t used; /* negative while only shapes are wanted */
 
 int calls_open(void **state)
 {
     (void)state;
+    for (size_t i = 0; i < COUNT(contents); i++)
+        contents[i] = (float)(i * i % 61) / 32 - 1;
     arena = aligned_alloc(MOE_BUFFER_ALIGNMENT, ARENA_BYTES);
     return !arena || moe_device_open("cpu", NULL, &device) != MOE_OK;
 }
@@ -169,13 +172,17 @@ static void set_calls(call_shape s)
 
 void calls_reset(void)
 {
-    for (size_t i = 0; i < ARENA_BYTES / sizeof(float); i++)
-        ((float *)arena)[i] = (float)(i * i % 61) / 32 - 1;
+    calls_reset_to((call_shape){6, 8, 5, 4, 2, MOE_F32});
+}
+
+void calls_reset_to(call_shape shape)
+{
+    memcpy(arena, contents, ARENA_BYTES);
     used = 0;
-    set_calls((call_shape){6, 8, 5, 4, 2, MOE_F32});
+    set_calls(shape);
     int32_t *ids = the.experts.ids.memory;
-    for (int32_t slot = 0; slot < 12; slot++)
-        ids[slot] = slot * 3 % 4;
+    for (int32_t slot = 0; slot < shape.tokens * shape.top_k; slot++)
+        ids[slot] = (int32_t)(slot * 3 % shape.experts);
     assert_int_equal(calls_make(PLAN), MOE_OK);
     ((int32_t *)the.plan.counts.memory)[0]++; /* uneven, so that the bias moves */
 }
@@ -230,9 +237,17 @@ moe_sizes calls_measure(call_kind kind)
 uint64_t calls_checksum(void)
 {
     uint64_t sum = 0;
-    for (int64_t i = 0; i < used; i++)
-        sum = sum * 1099511628211u + (unsigned char)arena[i];
+    for (int64_t i = 0; i < used; i += sizeof sum) {
+        uint64_t word;
+        memcpy(&word, arena + i, sizeof word);
+        sum = (sum ^ sum >> 32) * 1099511628211u + word;
+    }
     return sum;
+}
+
+moe_buffer calls_arena(void)
+{
+    return (moe_buffer){arena, 0, ARENA_BYTES};
 }
 
 void expect_refusal(call_kind kind, const char *name)

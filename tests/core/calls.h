@@ -86,12 +86,14 @@ int calls_close(void **state);
 
 /* Small fp32 calls, with the same arbitrary contents in every operand each time. */
 void calls_reset(void);
+void calls_reset_to(call_shape shape);
 /* Calls of any size with null handles, for measuring. */
 void calls_reset_shapes(call_shape shape);
 
 moe_status calls_make(call_kind kind);
 moe_sizes calls_measure(call_kind kind);
 uint64_t calls_checksum(void); /* of every operand, the workspace and `saved` */
+moe_buffer calls_arena(void);  /* the memory that those lie in */
 
 /* The call must be refused as invalid, with `name` in its message, and must write nothing. */
 void expect_refusal(call_kind kind, const char *name);

@@ -1,0 +1,66 @@
+#!/usr/bin/env bash
+# Builds programs against libmoe from outside the checkout, as its users do.
+#
+# usage: check.sh package BUILD LIBDIR    installs BUILD, moves the tree, and builds against that
+#        check.sh subdirectory            builds libmoe inside another project
+set -euo pipefail
+source=$(cd "$(dirname "$0")/../.." && pwd)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+unset MOE_DRIVER_PATH LD_LIBRARY_PATH
+export MOE_BACKEND=cpu
+layer='= 2.261, d_x.* = 0.465'
+
+# expect PATTERN COMMAND...
+expect() {
+    local output
+    output=$("${@:2}")
+    grep -q -- "$1" <<<"$output" || { echo "FAIL: $2 printed \"$output\", not $1" && exit 1; }
+    echo "ok: ${2#"$work"/}"
+}
+
+# consume FOLDER PATTERN CMAKE_OPTION...
+consume() {
+    cp -r "$source/tests/install/$1" "$work"
+    cp "$source/docs/examples/layer.c" "$work/$1"
+    cmake --log-level=NOTICE -S "$work/$1" -B "$work/$1/build" "${@:3}"
+    cmake --build "$work/$1/build"
+    expect "$2" "$work/$1/build/consumer"
+}
+
+if [[ $1 == subdirectory ]]; then
+    consume subdirectory "$layer" "-DLIBMOE=$source" -DMOE_{CUDA,HIP,COREX,OPENCL}=OFF
+    exit
+fi
+
+build=$2 prefix=$work/moved lib=$work/moved/$3
+cmake --install "$build" --prefix "$work/installed"
+mv "$work/installed" "$prefix"
+if grep -rIl -e "$source" -e "$build" -e "$work" "$prefix"; then
+    echo "FAIL: these installed files hold an absolute path" && exit 1
+fi
+
+expect 'Library soname: \[libmoe.so.0\]' readelf -d "$lib/libmoe.so"
+expect "=> $prefix/.*libmoe.so" ldd "$prefix/bin/moe"
+if ldd "$lib/libmoe.so" | grep -E 'lib(cud|nccl|mpi|amdhip|OpenCL|stdc)'; then
+    echo "FAIL: libmoe.so must load without these" && exit 1
+fi
+info=$("$prefix/bin/moe" info)
+for driver in "$build"/lib/libmoe_*.so; do
+    if [[ -e $driver ]] && grep "no $(basename "$driver")" <<<"$info"; then
+        echo "FAIL: a driver that was built is not found" && exit 1
+    fi
+done
+
+consume c "$layer" "-DCMAKE_PREFIX_PATH=$prefix"
+consume cpp 'experts 1 and 3' "-DCMAKE_PREFIX_PATH=$prefix"
+
+export PKG_CONFIG_PATH=$lib/pkgconfig
+cd "$work/c"
+read -ra flags < <(pkg-config --cflags --libs moe)
+"${CC:-cc}" -std=c99 -pedantic-errors layer.c "${flags[@]}" -o shared
+LD_LIBRARY_PATH=$lib expect "$layer" "$PWD/shared"
+rm "$lib"/libmoe.so*
+read -ra flags < <(pkg-config --static --cflags --libs moe)
+"${CC:-cc}" layer.c "${flags[@]}" -o static
+expect "$layer" "$PWD/static"
