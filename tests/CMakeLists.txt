@@ -28,6 +28,15 @@ target_link_libraries(layer_example PRIVATE moe)
 add_test(NAME example.layer COMMAND layer_example)
 set_tests_properties(example.layer PROPERTIES PASS_REGULAR_EXPRESSION "= 2.261, d_x.* = 0.465")
 
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)
+file(READ ${PROJECT_SOURCE_DIR}/README.md readme)
+string(REGEX REPLACE ".*```c\n([^`]*)```.*" "\\1" example "${readme}")
+file(GENERATE OUTPUT readme.c CONTENT "${example}")
+add_executable(readme_example ${CMAKE_CURRENT_BINARY_DIR}/readme.c)
+target_link_libraries(readme_example PRIVATE moe)
+add_test(NAME example.readme COMMAND readme_example)
+set_tests_properties(example.readme PROPERTIES PASS_REGULAR_EXPRESSION "^expert 1 weighs 0.73")
+
 function(add_program_test name expected)
   add_test(NAME program.${name} COMMAND moe_program ${ARGN})
   set_tests_properties(program.${name} PROPERTIES

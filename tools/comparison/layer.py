@@ -1,7 +1,7 @@
 """The table that times a whole layer beside transformers' GptOssMLP."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -60,7 +60,7 @@ def median_error(y: Tensor, exact: Tensor) -> float:
 def layer_rows(shape: Shape, dtype: torch.dtype) -> Iterator[Row]:
     module = build(shape, dtype)
     x = normal(shape.tokens, shape.hidden, dtype=dtype)
-    ways = {
+    ways: dict[str, Callable[[], Tensor]] = {
         "transformers' loop": lambda: run_theirs(module, x, "eager"),
         "transformers' grouped_mm": lambda: run_theirs(module, x, "grouped_mm"),
         "libmoe": lambda: run_ours(module, x),
