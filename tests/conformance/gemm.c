@@ -48,6 +48,7 @@ static const gemm_case cases[] = {
     {{"many-experts", BF16 | F32, NORMAL}, {200, 24, 16, 1025, 4}, WILD, TOKEN, SLOT},
     {{"deep", COMMON, NORMAL}, {24, 8200, 24, 2, 1}, UNIFORM, TOKEN, ROW},
     {{"long-dense", COMMON, NORMAL}, {9001, 72, 8, 1, 1}, .plan = NO_PLAN, .parameters = {ROWS, BIAS}, .fp32_out = true},
+    {{"long-accumulate", COMMON, NORMAL}, {5000, 24, 16, 2, 1}, HOT, TOKEN, ROW, {ROWS, BIAS, .accumulate = true}},
     {{"decode-3", COMMON, NORMAL}, {3, 704, 200, 6, 4}, WILD, TOKEN, SLOT, {COLUMNS, BIAS}, .weights = true},
     {{"decode-16", COMMON, NORMAL}, {16, 328, 200, 6, 2}, UNIFORM, TOKEN, ROW, {ROWS, BIAS}},
     {{"decode-31", COMMON, NORMAL}, {31, 200, 328, 6, 4}, HOT, SLOT, SLOT, .weights = true},

@@ -23,6 +23,34 @@ static void combine_sums_wide(check *c)
     expect_values(c, y, VALUES(262), 0);
 }
 
+/* Truncation would stay within the bounds, and bias every step of training. From `base` on, the
+ * type holds only even numbers. */
+static void rounds_to_nearest_even(check *c)
+{
+    enum { ROWS_IN_ALL = 150, WIDTH = 8 };
+    const double base = c->dtype == MOE_BF16 ? 256 : 2048;
+    const double small[] = {1, 1.5, 3}, sums[] = {base, base + 2, base + 4};
+    const operand rows = input_of(c, "rows", c->dtype, dims2(2, 1), ROWS, VALUES(base, 1));
+    const operand y = combine_of(c, rows, dims2(3, 2), VALUES(0, 1, 0, 1, 0, 1),
+                                 VALUES(1, small[0], 1, small[1], 1, small[2]));
+    expect_values(c, y, sums, 0);
+
+    const ref_matrix terms = ref_zeros(ROWS_IN_ALL, WIDTH), want = ref_zeros(ROWS_IN_ALL, WIDTH);
+    for (int64_t i = 0; i < (int64_t)ROWS_IN_ALL * WIDTH; i++) {
+        terms.value[i] = i % WIDTH == 0 ? base : i % WIDTH == 1 ? small[i / WIDTH % 3] : 0;
+        want.value[i] = sums[i / WIDTH % 3];
+    }
+    const extent shape = dims2(ROWS_IN_ALL, WIDTH);
+    const operand ones = input(c, "ones", c->dtype, dims2(WIDTH, WIDTH), ROWS);
+    const operand out = output(c, "out", c->dtype, shape, ROWS);
+    const moe_projection matrix = {sizeof matrix, ones.device};
+    moe_gemm_args args = {.size = sizeof args, .projection = &matrix, .out = out.device};
+    args.in = input_of(c, "in", c->dtype, shape, ROWS, terms.value).device;
+    fill_with(ones.host, 1);
+    RUN(c, moe_gemm_forward(&c->context, &args));
+    expect_exact(c, out, want, 0);
+}
+
 static void zero_weight_hides_nan(check *c)
 {
     const operand rows = input_of(c, "rows", c->dtype, dims2(2, 1), ROWS, VALUES(NAN, 3));
@@ -173,6 +201,7 @@ static void garbled_plan(check *c)
 static const single_case cases[] = {
     {{"combine-sums-wide", HALVES, SMALL}, combine_sums_wide},
     {{"bias-sums-wide", HALVES, SMALL}, bias_sums_wide},
+    {{"rounds-to-nearest-even", HALVES, SMALL}, rounds_to_nearest_even},
     {{"zero-weight-hides-nan", ALL, SMALL}, zero_weight_hides_nan},
     {{"nan-through-the-clamp", ALL, SMALL}, nan_through_the_clamp},
     {{"huge-gates", ALL, SMALL}, huge_gates},

@@ -33,6 +33,16 @@ static double rising(int64_t expert, int64_t experts)
     return -2 - (double)(experts - 1 - expert) / 8;
 }
 
+static double non_finite(int64_t expert, int64_t experts)
+{
+    return expert == 40 || expert == 9 ? NAN : expert == 3 ? INFINITY : rising(expert, experts);
+}
+
+static double masked(int64_t expert, int64_t experts)
+{
+    return expert == experts - 1 ? 0 : -INFINITY;
+}
+
 static double scattered(int64_t expert, int64_t experts)
 {
     return (double)(37 * expert % experts);
@@ -60,6 +70,9 @@ static const choice_case cases[] = {
                       INFINITY, 0, INFINITY, 0, NAN, 1, NAN, 2),
      .ids = VALUES(3, 2, 0, 1, 0, 1, 0, 2, 0, 2),
      .weights = VALUES(.7310586, .2689414, NAN, NAN, NAN, NAN, NAN, NAN, NAN, NAN)},
+    {{"non-finite-wide", ALL, SMALL}, {1, 601, 4}, .logit = non_finite, .ids = VALUES(9, 40, 3, 600)},
+    {{"non-finite-wider", ALL, SMALL}, {1, 5000, 4}, .logit = non_finite, .ids = VALUES(9, 40, 3, 4999)},
+    {{"masked-wide", ALL, SMALL}, {1, 601, 3}, .logit = masked, .ids = VALUES(600, 0, 1), .weights = VALUES(1, 0, 0)},
     {{"non-finite-bias", ALL, SMALL}, {1, 4, 3}, {SIGMOID}, .logit = zero,
      .bias = VALUES(-INFINITY, 0, -INFINITY, -INFINITY), .ids = VALUES(1, 0, 2), .finite = true},
     {{"ties", ALL, SMALL}, {1, 6, 2}, .logits = VALUES(1, 5, 5, 5, 0, 5), .ids = VALUES(1, 2)},

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds programs against libmoe from outside the checkout, as its users do.
+# Builds programs and a driver against libmoe from outside the checkout, as its users do.
 #
 # usage: check.sh package BUILD LIBDIR    installs BUILD, moves the tree, and builds against that
 #        check.sh subdirectory            builds libmoe inside another project
@@ -54,6 +54,12 @@ done
 
 consume c "$layer" "-DCMAKE_PREFIX_PATH=$prefix"
 consume cpp 'experts 1 and 3' "-DCMAKE_PREFIX_PATH=$prefix"
+
+cp -r "$source/docs/examples/driver" "$work"
+cmake --log-level=NOTICE -S "$work/driver" -B "$work/driver/build" -DCMAKE_BUILD_TYPE=Release \
+    "-DCMAKE_PREFIX_PATH=$prefix"
+cmake --build "$work/driver/build"
+MOE_DRIVER_PATH=$work/driver/build "$prefix/bin/moe" check --backend tiny
 
 export PKG_CONFIG_PATH=$lib/pkgconfig
 cd "$work/c"
