@@ -12,7 +12,7 @@ from ._parallel import ExpertParallel
 from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
 from ._rows import combine, combine_product, dispatch, grouped_linear
-from ._transformers import Changes, patch, register_when_imported
+from ._transformers import Changes, from_pretrained, patch, register_when_imported
 from ._weights import Fp8, LoRA, Mxfp4
 
 register_when_imported()
@@ -39,6 +39,7 @@ __all__ = [
     "describe",
     "dispatch",
     "experts",
+    "from_pretrained",
     "grouped_linear",
     "layer",
     "patch",

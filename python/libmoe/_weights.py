@@ -84,5 +84,5 @@ def make_projection(
         raise TypeError(f"{name}.base: is a LoRA itself; join the two adapters along their rank")
     base = make_projection(name, weight.base, bias, None, x)
     b = weight.b if weight.scale == 1 else weight.b * weight.scale
-    adapter = weight.a.to(x.dtype), b.to(x.dtype).contiguous()
+    adapter = weight.a.to(x.dtype).contiguous(), b.to(x.dtype).contiguous()
     return Projection(base.weight, bias, None, base.scales, base.block_out, base.block_in, *adapter)

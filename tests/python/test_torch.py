@@ -58,7 +58,7 @@ def test_opcheck(device):
 @pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_one_compiled_graph_serves_every_token_count(device, backend, monkeypatch):
     # Probing the host for vector instructions takes Inductor longer than all the rest.
-    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")
     torch.compiler.reset()
     compiled = torch.compile(everything, fullgraph=True, backend=backend)
     for tokens in (37, 60):

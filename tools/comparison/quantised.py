@@ -39,20 +39,19 @@ def quantised(name: str, compiles: bool) -> Iterator[Row]:
     draw, label = (mxfp4, "MXFP4") if name.startswith("gpt-oss") else (fp8, "FP8")
     gate_up = draw(shape.experts, 2 * shape.intermediate, shape.hidden)
     down = draw(shape.experts, shape.hidden, shape.intermediate)
-    ways = dict(zip(("quantised", "bf16"), zip(gate_up, down, strict=True), strict=True))
+    ways = {"quantised": (gate_up[0], down[0]), "bf16": (gate_up[1], down[1])}
 
     def row(work: str, times: dict[str, float]) -> Row:
         speed = times["bf16"] / times["quantised"]
         return {"weights": label, "work": work, **times, "speed-up": speed}
 
+    @torch.no_grad()
+    def decode(way: str, routing: int) -> Tensor:
+        return libmoe.experts(x, *routings[routing], *ways[way])
+
     for tokens in (1, 16, 128):
         x = normal(tokens, shape.hidden)
         routings = [draw_routing(shape._replace(tokens=tokens)) for _ in range(ROUTINGS)]
-
-        @torch.no_grad()
-        def decode(way: str, routing: int, x=x, routings=routings) -> Tensor:
-            return libmoe.experts(x, *routings[routing], *ways[way])
-
         require_close(name, [decode("quantised", 0)], [decode("bf16", 0)])
         yield row(f"decode, T {tokens}", replayed({way: partial(decode, way) for way in ways}))
 

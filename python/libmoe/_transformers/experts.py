@@ -12,27 +12,44 @@ from .._plan import plan
 from .._routing import route
 from .._rows import combine, grouped_linear
 from .._tensors import restore
+from .._weights import Fp8, LoRA, Mxfp4, Weight
+from .packed import weight_of
 from .recognition import activation_of, function_of
 
 NAME = "libmoe"
+
+# By parameter: two stacks whose product is an update to it.
+Adapters = dict[str, tuple[Tensor, Tensor]]
+
+
+def _adapted(
+    weight: Tensor | Mxfp4 | Fp8, name: str, adapters: Adapters | None, is_transposed: bool
+) -> Weight:
+    if not adapters or name not in adapters:
+        return weight
+    left, right = adapters[name]
+    return LoRA(weight, left.mT, right.mT) if is_transposed else LoRA(weight, right, left)
 
 
 def _run(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    parameters: tuple[Tensor, Tensor, Tensor | None, Tensor | None],
+    parameters: tuple[Weight, Weight, Tensor | None, Tensor | None],
     activation: Activation | None,
     own_activation: Callable[[Tensor], Tensor],
     weight_on_input: bool = False,
 ) -> Tensor:
     """Calls the module's own activation between the two GEMMs if the library does not have it."""
     first, down, first_bias, down_bias = parameters
-    tokens = x if torch.is_autocast_enabled(x.device.type) else x.to(first.dtype)
+    base = down.base if isinstance(down, LoRA) else down
+    tokens = x
+    if isinstance(base, Tensor) and not torch.is_autocast_enabled(x.device.type):
+        tokens = x.to(base.dtype)
     if activation is not None:
         y = experts(tokens, ids, weights, *parameters, activation, weight_on_input=weight_on_input)
         return y.to(x.dtype)
-    order = plan(ids, down.shape[0])
+    order = plan(ids, (base if isinstance(base, Tensor) else base.scales).shape[0])
     before, after = (weights, None) if weight_on_input else (None, weights)
     z = grouped_linear(tokens, first, order, first_bias, weights=before, x_at="token")
     rows = grouped_linear(own_activation(z), down, order, down_bias)
@@ -40,12 +57,17 @@ def _run(
 
 
 def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    adapters: Adapters | None = None,
 ) -> Tensor:
     """What `experts_implementation="libmoe"` runs."""
-    first, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
-    if module.is_transposed:
-        first, down = first.mT, down.mT
+    first, down = [
+        _adapted(weight_of(module, name), name, adapters, module.is_transposed)
+        for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
+    ]
     first_bias = down_bias = None
     if module.has_bias:
         first_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
@@ -56,13 +78,21 @@ def experts_forward(
 
 
 def llama4_experts_forward(
-    module: Any, hidden_states: Tensor, ids: Tensor, weights: Tensor
+    module: Any,
+    hidden_states: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    adapters: Adapters | None = None,
 ) -> Tensor:
     def own(z: Tensor) -> Tensor:
         gate, up = z.chunk(2, dim=-1)
         return torch.mul(module.act_fn(gate), up)
 
-    parameters = (module.gate_up_proj.mT, module.down_proj.mT, None, None)
+    first, down = [
+        _adapted(getattr(module, name).mT, name, adapters, True)
+        for name in ("gate_up_proj", "down_proj")
+    ]
+    parameters = (first, down, None, None)
     return _run(hidden_states, ids, weights, parameters, function_of(module.act_fn), own, True)
 
 

@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import nn
 
+from .adapters import wrapper_forward, wraps_experts
 from .experts import NAME, llama4_block_forward, llama4_experts_forward
+from .packed import is_supported
 from .recognition import activation_of, origin
 from .routers import forward_for
 
@@ -62,8 +64,9 @@ def _switch_experts(model: nn.Module, changes: Changes) -> None:
     found: dict[str, Any] = {
         name: module for name, module in model.named_modules() if hasattr(module, "is_concatenated")
     }
-    if any(module.down_proj.element_size() < 2 for module in found.values()):
-        changes.left |= {name: f"{type(m).__name__}: quantised" for name, m in found.items()}
+    if not all(map(is_supported, found.values())):
+        why = "quantised in a format that libmoe lacks"
+        changes.left |= {name: f"{type(m).__name__}: {why}" for name, m in found.items()}
         return
     for module in model.modules() if found else ():
         if hasattr(type(module), "set_experts_implementation"):
@@ -77,12 +80,13 @@ def _switch_experts(model: nn.Module, changes: Changes) -> None:
 def patch(model: nn.Module) -> Changes:
     """Runs a transformers model's experts on libmoe, and its routers too where they are known.
 
+    PEFT's LoRA on the experts' parameters, if the model has it by now, takes the low-rank path.
     Only `forward` methods are replaced. Modules, parameters, hooks and state dicts stay as they
     are, and every module is still called.
     """
     changes = Changes()
     _switch_experts(model, changes)
-    names = {module: name for name, module in model.named_modules()}
+    names: dict[Any, str] = {module: name for name, module in model.named_modules()}
     for module, name in names.items():
         kind, replacements = type(module).__name__, _plan(module)
         if not all(_is_free(target, forward) for target, forward in replacements):
@@ -93,4 +97,9 @@ def patch(model: nn.Module) -> Changes:
             changes.changed[names[target]] = type(target).__name__
         if not replacements and kind.endswith("Router"):
             changes.left[name] = f"{kind}: it runs as in transformers"
+    for module, name in names.items():
+        is_ours = wraps_experts(module) and names[module.get_base_layer()] in changes.changed
+        if is_ours and _is_free(module, wrapper_forward):
+            _replace(module, wrapper_forward)
+            changes.changed[name] = f"LoRA on {module.parameter_name}, at its low rank"
     return changes

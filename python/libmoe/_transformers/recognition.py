@@ -51,6 +51,8 @@ def activation_of(module: Any) -> Activation | None:
     gate = "" if "_apply_gate" in module.__dict__ else origin(type(module)._apply_gate)
     if gate == "_default_apply_gate":
         return _with(function_of(module.act_fn), "halves", None)
+    if gate == "FP8Experts._apply_gate" and module.swiglu_alpha is None:
+        return _with(function_of(module.act_fn), "halves", module.limit)
     if gate == "DeepseekV4Experts._apply_gate":
         return _with(function_of(module.act_fn), "halves", module.limit)
     if gate in ("Glm5NextTextExperts._apply_gate", "HYV4Experts._apply_gate"):

@@ -12,19 +12,22 @@ from typing import Any
 
 from .experts import NAME, experts_forward
 
-_REGISTRY = "transformers.integrations.moe"
+_REGISTRIES = {
+    "transformers.integrations.moe": "ExpertsInterface",
+    "transformers.integrations.finegrained_fp8": "FP8ExpertsInterface",
+}
 
 
 def _register(module: ModuleType) -> None:
-    if hasattr(module, "ExpertsInterface"):  # older versions have none
-        module.ExpertsInterface.register(NAME, experts_forward)
+    if registry := getattr(module, _REGISTRIES[module.__name__], None):  # older versions have none
+        registry.register(NAME, experts_forward)
 
 
 class _RegistryFinder(MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(fullname, path, target) if fullname == _REGISTRY else None
+        spec = PathFinder.find_spec(fullname, path, target) if fullname in _REGISTRIES else None
         if spec is None or spec.loader is None:
             return None
         loader: Any = spec.loader
@@ -39,7 +42,6 @@ class _RegistryFinder(MetaPathFinder):
 
 
 def register_when_imported() -> None:
-    if _REGISTRY in sys.modules:
-        _register(sys.modules[_REGISTRY])
-    else:
-        sys.meta_path.insert(0, _RegistryFinder())
+    for name in _REGISTRIES.keys() & sys.modules.keys():
+        _register(sys.modules[name])
+    sys.meta_path.insert(0, _RegistryFinder())

@@ -1,0 +1,48 @@
+"""PEFT's LoRA on expert parameters, without forming the update.
+
+PEFT nests one wrapper for each parameter around the experts module. Here each wrapper hands its
+factors on as a keyword argument, which reaches the experts' forward.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .experts import NAME
+from .packed import PROJECTIONS
+
+
+def wraps_experts(module: Any) -> bool:
+    forward = type(module).forward
+    return (
+        getattr(forward, "__module__", None) == "peft.tuners.lora.layer"
+        and forward.__qualname__ == "ParamWrapper.forward"
+        and module.parameter_name in PROJECTIONS
+    )
+
+
+def _factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
+    """Two stacks whose product is the update, laid out as the parameter is."""
+    a = wrapper.lora_A[adapter].weight.unflatten(0, (wrapper.num_experts, -1))
+    b = wrapper.lora_B[adapter].weight.unflatten(1, (-1, wrapper.num_experts)).permute(2, 0, 1)
+    b = b * wrapper.scaling[adapter]
+    return (b, a) if getattr(wrapper, "_did_swap_in_out_features", False) else (a.mT, b.mT)
+
+
+def wrapper_forward(wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+    config = getattr(wrapper.get_base_layer(), "config", None)
+    if (
+        not active
+        or wrapper.disable_adapters
+        or wrapper.merged
+        or kwargs.get("adapter_names")
+        or (config is not None and config._experts_implementation != NAME)
+    ):
+        return type(wrapper).forward(wrapper, x, *args, **kwargs)
+    kwargs.pop("adapter_names", None)
+    lefts, rights = zip(*[_factors(wrapper, name) for name in active], strict=True)
+    both = (torch.cat(lefts, 2), torch.cat(rights, 1)) if active[1:] else (lefts[0], rights[0])
+    adapters = {**kwargs.pop("adapters", {}), wrapper.parameter_name: both}
+    return wrapper.base_layer(x, *args, adapters=adapters, **kwargs)
