@@ -50,6 +50,8 @@ static const gemm_case cases[] = {
     {{"long-dense", COMMON, NORMAL}, {9001, 72, 8, 1, 1}, .plan = NO_PLAN, .parameters = {ROWS, BIAS}, .fp32_out = true},
     {{"long-accumulate", COMMON, NORMAL}, {5000, 24, 16, 2, 1}, HOT, TOKEN, ROW, {ROWS, BIAS, .accumulate = true}},
     {{"decode-3", COMMON, NORMAL}, {3, 704, 200, 6, 4}, WILD, TOKEN, SLOT, {COLUMNS, BIAS}, .weights = true},
+    {{"decode-wide", BF16, NORMAL}, {2, 136, 4201, 2, 2}, UNIFORM, TOKEN, SLOT, {COLUMNS}},
+    {{"decode-many", F32, NORMAL}, {110, 9, 4104, 170, 4}, UNIFORM, TOKEN, SLOT, {COLUMNS}},
     {{"decode-16", COMMON, NORMAL}, {16, 328, 200, 6, 2}, UNIFORM, TOKEN, ROW, {ROWS, BIAS}},
     {{"decode-31", COMMON, NORMAL}, {31, 200, 328, 6, 4}, HOT, SLOT, SLOT, .weights = true},
 

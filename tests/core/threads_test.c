@@ -17,6 +17,7 @@ typedef struct results {
 } results;
 
 static results alone, others[CALLERS];
+static int64_t tokens = T;
 
 static moe_status train(int32_t threads, results *out)
 {
@@ -35,10 +36,10 @@ static moe_status train(int32_t threads, results *out)
                            &weights[0],
                            &routing,
                            &mlp,
-                           .x = moe_tensor_2d(x, MOE_F32, T, H),
-                           .y = moe_tensor_2d(out->y, MOE_F32, T, H)};
+                           .x = moe_tensor_2d(x, MOE_F32, tokens, H),
+                           .y = moe_tensor_2d(out->y, MOE_F32, tokens, H)};
     const moe_layer_grads grads = {sizeof grads, &d[0], &d_mlp, .d_y = args.x,
-                                   .d_x = moe_tensor_2d(out->d_x, MOE_F32, T, H)};
+                                   .d_x = moe_tensor_2d(out->d_x, MOE_F32, tokens, H)};
     enum { BYTES = 1 << 24 };
     char *memory = aligned_alloc(MOE_BUFFER_ALIGNMENT, (size_t)2 * BYTES);
     const moe_context context = {
@@ -134,10 +135,18 @@ static void after_a_fork(void **state)
     assert_int_equal(status, 0);
 }
 
+static void a_few_tokens_on_any_number_of_threads(void **state)
+{
+    tokens = 3;
+    assert_int_equal(train(1, &alone), MOE_OK);
+    any_number_of_threads(state);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(any_number_of_threads), cmocka_unit_test(several_callers_at_once),
-        cmocka_unit_test(inside_a_parallel_region), cmocka_unit_test(after_a_fork)};
+        cmocka_unit_test(inside_a_parallel_region), cmocka_unit_test(after_a_fork),
+        cmocka_unit_test(a_few_tokens_on_any_number_of_threads)};
     return cmocka_run_group_tests(tests, set_up, calls_close);
 }

@@ -7,7 +7,7 @@
 #include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/mxfp4_dots.h"
 
-enum { FEW_ROWS = 4, FEW_COLUMNS = 4096, FEW_DEPTH = 4096, STREAMS = 4 };
+enum { FEW_ROWS = 4, FEW_COLUMNS = 4096, FEW_DEPTH = 4096, RUN_LINES = 128, STREAMS = 4 };
 
 typedef struct few_state {
     _Alignas(CACHE_LINE) moe_real in[FEW_ROWS][FEW_DEPTH + 2 * LANES]; /* zeros follow each row */
@@ -182,34 +182,76 @@ static void stream_part(few_state *state, const band *rows, const moe_tensor *we
         stream_lines(rows->rows, REAL, along_depth, state, &from);
 }
 
-static void stream_task(const row_job *job, const row_task *task, few_state *state)
+/* Whether each line of the weights is one step of depth. */
+static int lines_cross_depth(const moe_row_gemm_desc *desc)
+{
+    return !has_extra(desc, MOE_EXTRA_QUANTISED) && desc->weight.stride[2] != 1 &&
+           (!desc->weight2.dtype || desc->weight2.stride[2] != 1);
+}
+
+static int64_t run_length(const moe_row_gemm_desc *desc)
+{
+    return lines_cross_depth(desc) ? RUN_LINES : FEW_DEPTH;
+}
+
+static int64_t count_runs(const moe_row_gemm_desc *desc)
+{
+    return host_divide_up(desc->weight.shape[2], run_length(desc)) *
+           (has_extra(desc, MOE_EXTRA_JOIN_IN) ? 2 : 1);
+}
+
+static int64_t count_sums(const moe_row_gemm_desc *desc)
+{
+    return desc->weight.shape[1] * (has_extra(desc, MOE_EXTRA_JOIN_OUT) ? 2 : 1);
+}
+
+/* job->run_sums is [bands,tallest,runs,sums]. */
+static moe_real *kept_run(const row_job *job, int64_t band_index, int64_t row, int64_t run)
+{
+    return job->run_sums + ((band_index * job->tallest + row) * count_runs(job->desc) + run) *
+                               count_sums(job->desc);
+}
+
+static void load_run_inputs(few_state *state, const row_job *job, const band *rows,
+                            const depth_run *run)
 {
     const moe_row_gemm_desc *desc = job->desc;
-    const part *last = &task->part[task->parts - 1];
-    for (int i = 0; i < task->band.rows; i++)
+    for (int i = 0; i < rows->rows; i++) {
+        widen(state->in[i], input_of(job, rows->first + i, run->joined_first), desc->in.dtype, 1,
+              run->count);
+        span_zero(state->in[i] + run->count, 2 * (int64_t)LANES);
+        if (desc->weight.dtype == MOE_E2M1)
+            shuffle_inputs(state->in[i], run->count);
+    }
+}
+
+static void stream_task(const row_job *job, int64_t task_index, few_state *state)
+{
+    const moe_row_gemm_desc *desc = job->desc;
+    const row_task task = row_task_of(job, task_index);
+    const part *last = &task.part[task.parts - 1];
+    for (int i = 0; i < task.band.rows; i++)
         span_zero(state->sums[i], last->column + last->count);
-    depth_run run = {0};
-    for (int64_t index = 0; !run.is_last; index++) {
-        run = depth_run_of(desc, index, FEW_DEPTH);
-        for (int i = 0; i < task->band.rows; i++) {
-            widen(state->in[i], input_of(job, task->band.first + i, run.joined_first),
-                  desc->in.dtype, 1, run.count);
-            span_zero(state->in[i] + run.count, 2 * (int64_t)LANES);
-            if (desc->weight.dtype == MOE_E2M1)
-                shuffle_inputs(state->in[i], run.count);
-        }
-        for (const part *of = task->part; of <= last; of++) {
+    for (int64_t index = 0; index < count_runs(desc); index++) {
+        const depth_run run = depth_run_of(desc, index, run_length(desc));
+        if (!job->run_sums)
+            load_run_inputs(state, job, &task.band, &run);
+        for (const part *of = task.part; of <= last; of++) {
             if (has_extra(desc, MOE_EXTRA_QUANTISED))
-                stream_coded(state, &task->band, desc, of, &run);
-            else
-                stream_part(state, &task->band, run.in_second ? &desc->weight2 : of->weight, of,
+                stream_coded(state, &task.band, desc, of, &run);
+            else if (!job->run_sums)
+                stream_part(state, &task.band, run.in_second ? &desc->weight2 : of->weight, of,
                             &run);
-            for (int i = 0; i < task->band.rows; i++)
-                widen_add(state->sums[i] + of->column, 1, (const char *)state->run_sums[i], REAL, 1,
-                          of->count);
+            for (int i = 0; i < task.band.rows; i++) {
+                const moe_real *sums =
+                    job->run_sums
+                        ? kept_run(job, task_index / job->across, i, index) + of->joined_first
+                        : state->run_sums[i];
+                widen_add(state->sums[i] + of->column, 1, (const char *)sums, REAL, 1, of->count);
+            }
         }
     }
-    finish_rows(job, task, state->sums[0], FEW_COLUMNS + LANES);
+    finish_rows(job, &task, state->sums[0], FEW_COLUMNS + LANES);
 }
 
 static void few_rows_work(const void *job, const cpu_worker *worker)
@@ -217,10 +259,8 @@ static void few_rows_work(const void *job, const cpu_worker *worker)
     few_state *state = worker->buffer;
     if (((const row_job *)job)->desc->weight.dtype == MOE_E2M1)
         mxfp4_tables_fill(&state->tables);
-    for (int64_t index; cpu_claim(worker, &index);) {
-        const row_task task = row_task_of(job, index);
-        stream_task(job, &task, state);
-    }
+    for (int64_t index; cpu_claim(worker, &index);)
+        stream_task(job, index, state);
 }
 
 #endif

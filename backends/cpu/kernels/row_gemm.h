@@ -3,7 +3,7 @@
 #ifndef MOE_CPU_KERNELS_ROW_GEMM_H
 #define MOE_CPU_KERNELS_ROW_GEMM_H
 
-#include "backends/cpu/kernels/few_rows.h"
+#include "backends/cpu/kernels/few_runs.h"
 #include "backends/cpu/kernels/pipeline.h"
 
 static void describe_weights(source *to, const moe_row_gemm_desc *desc, int64_t expert,
@@ -155,7 +155,7 @@ static int64_t row_gemm_scratch(const void *argument)
     if (has_extra(desc, MOE_EXTRA_JOIN_OUT) &&
         (pairing(desc) == MOE_GATE_INTERLEAVED || has_extra(desc, MOE_EXTRA_GRADIENT)))
         return CPU_DECLINED;
-    return dots_bytes(desc) + most_bands(desc) * (int64_t)sizeof(band);
+    return run_sums_bytes(desc) + dots_bytes(desc) + most_bands(desc) * (int64_t)sizeof(band);
 }
 
 static moe_status run_bands(const moe_launch *launch, row_job job, const band *begin,
@@ -178,14 +178,15 @@ static moe_status run_bands(const moe_launch *launch, row_job job, const band *b
 static moe_status row_gemm(const moe_launch *launch, const void *argument)
 {
     const moe_row_gemm_desc *desc = argument;
-    band *const begin = (band *)((char *)cpu_scratch(launch) + dots_bytes(desc));
+    char *const dots = (char *)cpu_scratch(launch) + run_sums_bytes(desc);
+    band *const begin = (band *)(dots + dots_bytes(desc));
     band *const end = begin + most_bands(desc);
     /* Streaming sums in another order, so it would make a token's bits depend on its company. */
     const int may_stream = !(desc->head.flags & MOE_BATCH_INVARIANT) && has_lines(&desc->weight) &&
                            has_lines(&desc->weight2) && !desc->scaling.is_transposed;
     band_lists lists = {begin, end, may_stream ? FEW_ROWS : 0};
     row_job job = {.desc = desc,
-                   .dots = cpu_scratch(launch),
+                   .dots = (moe_real *)dots,
                    .outputs = count_outputs(desc),
                    .gradient = {.act = desc->act,
                                 .z = desc->z,
@@ -201,8 +202,10 @@ static moe_status row_gemm(const moe_launch *launch, const void *argument)
     }
     for (int64_t slot = 0; desc->d_scale.dtype && slot < desc->map.rows; slot++)
         host_set_slot(&desc->d_scale, slot, 0);
-    const moe_status status =
+    moe_status status =
         run_bands(launch, job, begin, lists.many_end, BLOCK_COLUMNS, many_rows_work);
+    if (status == MOE_OK)
+        status = sum_runs(launch, &job, lists.few_begin, end);
     return status != MOE_OK
                ? status
                : run_bands(launch, job, lists.few_begin, end, FEW_COLUMNS, few_rows_work);

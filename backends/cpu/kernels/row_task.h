@@ -21,6 +21,8 @@ typedef struct row_job {
     const int32_t *slots; /* under ids, the slots sorted by expert */
     const band *bands;
     moe_real *dots;                    /* [rows,units]: d_scale's partial sums */
+    moe_real *run_sums;                /* if set, few_runs.h has left each run's sums here */
+    int64_t tallest;                   /* the rows that run_sums keeps for each band */
     int64_t outputs;                   /* in one weight; a gated pair counts once */
     int64_t width;                     /* the outputs in a task */
     int64_t across;                    /* the tasks in a band */

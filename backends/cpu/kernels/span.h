@@ -4,8 +4,20 @@
 
 #include "backends/cpu/cpu.h"
 
+#ifdef __has_feature
+#define HAS_FEATURE(feature) __has_feature(feature)
+#else
+#define HAS_FEATURE(feature) 0
+#endif
+
+/* The copies that these make are only for speed, and take minutes to compile under a sanitizer. */
+#if defined(__OPTIMIZE__) && !defined(__SANITIZE_ADDRESS__) && !HAS_FEATURE(address_sanitizer)
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
+#else
+#define INLINE static inline __attribute__((unused))
+#define UNROLL
+#endif
 
 enum {
     REAL = sizeof(moe_real) == sizeof(double) ? MOE_F64 : MOE_F32,
