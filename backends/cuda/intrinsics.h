@@ -25,9 +25,10 @@ __device__ inline void enter_kernel()
 #endif
 }
 
+/* It follows a kernel's static shared memory, and cp.async is far slower off a 128-byte line. */
 __device__ inline char *shared_memory()
 {
-    extern __shared__ __align__(16) char dynamic_shared[];
+    extern __shared__ __align__(128) char dynamic_shared[];
     return dynamic_shared;
 }
 
