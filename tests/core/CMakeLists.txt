@@ -20,6 +20,11 @@ foreach(name devices operands options sizes threads)
   add_test(NAME core.${name} COMMAND ${name}_test)
 endforeach()
 target_link_libraries(threads_test PRIVATE Threads::Threads moe_test_openmp)
+set_tests_properties(core.devices PROPERTIES ENVIRONMENT ASAN_OPTIONS=allocator_may_return_null=1)
+# LLVM's OpenMP runtime keeps a block for each thread that has called it.
+file(CONFIGURE OUTPUT leaks.txt CONTENT "leak:libomp.so\n")
+set_tests_properties(core.threads PROPERTIES
+  ENVIRONMENT LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_BINARY_DIR}/leaks.txt)
 
 add_executable(failures_test failures_test.c)
 moe_target_defaults(failures_test)

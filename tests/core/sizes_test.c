@@ -91,6 +91,10 @@ static void sizes_past_the_limits_are_refused(void **state)
     expect_too_large((call_shape){1, 8, 8, 2000, 1025, MOE_F32}, ROUTE, "top_k");
     expect_too_large((call_shape){1, 8, 8, 67, 68, MOE_F32}, ROUTE, "top_k");
     expect_too_large((call_shape){32768 * 16 + 1, 8, 8, 4, 1, MOE_F32}, TILES, "32768");
+    /* Each length is allowed, but not their product: of a weight, and of what a call takes. */
+    expect_too_large((call_shape){1, 1 << 24, 1 << 24, 1 << 10, 1, MOE_F32}, EXPERTS, "2^52");
+    expect_too_large((call_shape){1 << 30, 1, 1 << 26, 1, 1, MOE_F32}, EXPERTS,
+                     "more than can exist");
 }
 
 int main(void)
