@@ -102,12 +102,13 @@ inline Error synchronize(void *stream)
     return hipStreamSynchronize(hipStream_t(stream));
 }
 
-/* Ordinary host memory is an error before ROCm 6, and has no device address from then on. */
+/* Ordinary host memory is an error before ROCm 6, and belongs to no device from then on. The device
+ * address does not tell, as a thread that has not used the device yet may be given none. */
 inline bool can_address(const Device &device, void *memory, int64_t offset, int64_t)
 {
     hipPointerAttribute_t attributes = {};
     if (hipPointerGetAttributes(&attributes, address(memory) + offset) == success &&
-        attributes.devicePointer)
+        attributes.device >= 0)
         return true;
     int pageable = 0;
     (void)hipDeviceGetAttribute(&pageable, hipDeviceAttributePageableMemoryAccess, device.index);

@@ -3,6 +3,7 @@
 #include "cases.h"
 
 #include <pthread.h>
+#include <stdio.h>
 #include <string.h>
 
 enum { TOKENS = 70, HIDDEN = 40, EXPERTS = 4, TOP_K = 2, CALLERS = 2, ROUNDS = 4 };
@@ -24,7 +25,7 @@ typedef struct caller {
     operand alone;
     void *result; /* on the host */
     int64_t bytes;
-    bool agrees;
+    char failure[200];
 } caller;
 
 static void *call_repeatedly(void *data)
@@ -32,18 +33,20 @@ static void *call_repeatedly(void *data)
     caller *own = data;
     moe_device *device = own->context.device;
     const char *want = (const char *)own->alone.host.memory + own->alone.host.offset;
-    own->agrees = true;
-    for (int round = 0; round < ROUNDS && own->agrees; round++)
-        own->agrees = moe_experts_forward(&own->context, &own->args) == MOE_OK &&
-                      moe_memory_download(device, NULL, own->result, own->args.y.memory, 0,
-                                          own->bytes) == MOE_OK &&
-                      memcmp(own->result, want, (size_t)own->bytes) == 0;
+    for (int round = 0; round < ROUNDS && !own->failure[0]; round++) {
+        if (moe_experts_forward(&own->context, &own->args) != MOE_OK ||
+            moe_memory_download(device, NULL, own->result, own->args.y.memory, 0, own->bytes) !=
+                MOE_OK)
+            snprintf(own->failure, sizeof own->failure, "%s", moe_error_get());
+        else if (memcmp(own->result, want, (size_t)own->bytes) != 0)
+            snprintf(own->failure, sizeof own->failure, "y is not the same bits as alone");
+    }
     return NULL;
 }
 
 static void two_threads(check *c)
 {
-    caller callers[CALLERS];
+    caller callers[CALLERS] = {0};
     for (caller *own = callers; own < callers + CALLERS; own++) {
         own->args = experts_new(c);
         own->alone = output(c, "y", c->dtype, dims2(TOKENS, HIDDEN), DENSE);
@@ -64,8 +67,9 @@ static void two_threads(check *c)
     call_repeatedly(&callers[0]);
     pthread_join(other, NULL);
     c->comparisons++;
-    if (!callers[0].agrees || !callers[1].agrees)
-        check_fail(c, "y is not the same bits as alone");
+    for (int i = 0; i < CALLERS; i++)
+        if (callers[i].failure[0])
+            check_fail(c, "thread %d: %s", i, callers[i].failure);
 }
 
 static void expect_refusal(check *c, moe_status status, const char *words)
