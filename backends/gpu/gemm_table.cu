@@ -94,6 +94,20 @@ bool port_takes_simpler(const Device &device, const moe_row_gemm_desc &desc)
            ((desc.head.extras & MOE_EXTRA_IDS) && taken(without_epilogue(with_plan(desc))));
 }
 
+/* An adapter's addend may cost a GEMM its best kernel, which would take it without the epilogue. */
+bool is_better_split(const Device &device, const moe_row_gemm_desc &desc)
+{
+    if (!(desc.head.extras & MOE_EXTRA_ADDEND) || !(desc.head.extras & epilogue_extras))
+        return false;
+    int64_t scratch;
+    for (auto table = port_row_gemms(); *table && !takes(**table, device, desc, &scratch);
+         table++) {
+        if (takes(**table, device, without_epilogue(desc), &scratch))
+            return true;
+    }
+    return false;
+}
+
 template <typename Desc>
 unsigned tiers_in(Entries<Desc> table, const Device &device)
 {
@@ -113,7 +127,8 @@ unsigned tiers_of(const Device &device)
 
 bool query_row_gemm(const Device &device, const moe_row_gemm_desc &desc, moe_answer *answer)
 {
-    if (!ask_port(port_row_gemms(), device, desc, answer) && port_takes_simpler(device, desc))
+    if (is_better_split(device, desc) ||
+        (!ask_port(port_row_gemms(), device, desc, answer) && port_takes_simpler(device, desc)))
         return false;
     return ask_portable(*portable_for(desc), device, desc, answer);
 }

@@ -270,12 +270,17 @@ struct RowTile {
 
         int earlier = 0, found = 0;
 #pragma unroll
-        for (int i = 0; i < rounds; i++)
+        for (int i = 0; i < rounds; i++) {
+            if (i * warp >= own_slot)
+                break;
             earlier += count_lanes(port::ballot(is_ours(i) && i * warp + lane_index() < own_slot));
+        }
         if (earlier % Rows != 0)
             return 0;
 #pragma unroll
         for (int i = 0; i < rounds; i++) {
+            if (i * warp >= p.map.rows)
+                break;
             const int slot = i * warp + lane_index();
             const bool taken = is_ours(i) && slot >= own_slot;
             const LaneMask all = port::ballot(taken);

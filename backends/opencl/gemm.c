@@ -39,7 +39,7 @@ static moe_tensor columns(moe_tensor vectors, int64_t first, int64_t count)
 
 /* The product with one weight, which makes the columns from `first` on. */
 static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor *weight,
-                        const moe_tensor *biases, int64_t first)
+                        const moe_tensor *biases, const moe_scaling *scaling, int64_t first)
 {
     const moe_row_map *map = &desc->map;
     const int64_t width = weight->shape[1];
@@ -49,7 +49,11 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
     variant program = {"decode", desc->in.dtype, 0};
     const char *name = along_depth ? "decode_along" : "decode_across";
     int64_t groups = map->rows * ceil_div(width, along_depth ? ALONG_COLUMNS : ACROSS_COLUMNS);
-    if (!decodes(desc)) {
+    const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTISED;
+    if (is_coded) {
+        program.source = "quantised";
+        name = "decode_quantised";
+    } else if (!decodes(desc)) {
         name = program.source = "row_gemm";
         program.tile = tile_for(j, desc->in.dtype, map->experts, map->rows / map->experts, width);
         groups = (map->rows / program.tile + map->experts) * ceil_div(width, program.tile);
@@ -57,21 +61,33 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
     LAUNCH(j, program, name, groups, MAP(*map), TENSOR(map->ids), TENSOR(desc->in), TENSOR(*weight),
            TENSOR(*biases), TENSOR(addend), TENSOR(desc->scale), TENSOR(out), INT(desc->in_at),
            INT(desc->out_at), INT(along_depth),
-           INT(in_quads(&desc->in, 1) && in_quads(weight, along_depth ? 2 : 1)));
+           INT(in_quads(&desc->in, 1) && (is_coded || in_quads(weight, along_depth ? 2 : 1))),
+           is_coded ? TENSOR(scaling->scales) : (argument){ARGUMENT_END}, INT(scaling->block_out),
+           INT(scaling->block_in));
 }
 
 void row_gemm(job *j, const moe_row_gemm_desc *desc)
 {
-    if (desc->weight.dtype != desc->in.dtype ||
-        (desc->head.extras & MOE_EXTRA_IDS && !decodes(desc))) {
+    const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTISED;
+    if ((is_coded ? desc->scaling.is_transposed : desc->weight.dtype != desc->in.dtype) ||
+        (desc->head.extras & (MOE_EXTRA_IDS | MOE_EXTRA_QUANTISED) && !decodes(desc))) {
         j->answer.kernel = NULL;
         return;
     }
     if (decodes(desc))
-        j->answer.kernel = "portable/decode";
-    row_product(j, desc, &desc->weight, &desc->bias, 0);
+        j->answer.kernel = is_coded ? "portable/decode_quantised" : "portable/decode";
+    row_product(j, desc, &desc->weight, &desc->bias, &desc->scaling, 0);
     if (desc->head.extras & MOE_EXTRA_JOIN_OUT)
-        row_product(j, desc, &desc->weight2, &desc->bias2, desc->weight.shape[1]);
+        row_product(j, desc, &desc->weight2, &desc->bias2, &desc->scaling2, desc->weight.shape[1]);
+}
+
+void widen(job *j, const moe_widen_desc *desc)
+{
+    const variant program = {"quantised", desc->out.dtype, 0};
+    const moe_scaling *scaling = &desc->scaling;
+    LAUNCH(j, program, "widen_weights", desc->out.shape[0] * desc->out.shape[1], MAP(desc->map),
+           TENSOR(desc->weight), TENSOR(scaling->scales), INT(scaling->block_out),
+           INT(scaling->block_in), TENSOR(desc->out), INT(desc->out.shape[1]));
 }
 
 void reduce_gemm(job *j, const moe_reduce_gemm_desc *desc)

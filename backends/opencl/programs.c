@@ -27,6 +27,7 @@ static const struct {
                    NAMED(MOE_BF16),
                    NAMED(MOE_I32),
                    NAMED(MOE_I64),
+                   NAMED(MOE_E2M1),
                    NAMED(MOE_SILU),
                    NAMED(MOE_GELU),
                    NAMED(MOE_GELU_TANH),

@@ -25,6 +25,7 @@
     X(column_sum, MOE_OP_COLUMN_SUM, moe_column_sum_desc)                                          \
     X(activation, MOE_OP_ACTIVATION, moe_activation_desc)                                          \
     X(activation_grad, MOE_OP_ACTIVATION_GRAD, moe_activation_grad_desc)                           \
+    X(widen, MOE_OP_WIDEN, moe_widen_desc)                                                         \
     X(fill, MOE_OP_FILL, moe_fill_desc)
 
 #define DECLARE(slot, op, descriptor) void slot(job *j, const descriptor *desc);

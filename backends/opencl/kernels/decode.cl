@@ -1,25 +1,9 @@
 /* The row GEMM for a few rows, where the work is reading weights. A work-group makes some columns
  * of one row, its items sharing the depth. There is a kernel for each way that a weight can lie. */
-#include "backends/opencl/kernels/row_product.h"
+#include "backends/opencl/kernels/few_rows.h"
 
-#define LANES (GEMM_ITEMS / ALONG_COLUMNS)
 #define IN_FLIGHT 8
 #define LEVELS (GEMM_ITEMS / (ACROSS_COLUMNS / 4))
-
-/* Row i, or by ids slot i. Its expert is negative if there is none. */
-FUNCTION row_info find_row(const row_product *p, int i)
-{
-    row_info r = {-1, i, i};
-    if (p->ids.dtype) {
-        r.row = p->map.slot_to_row ? p->map.slot_to_row[i] : i;
-        if (r.row >= 0 && r.row < p->map.rows)
-            r.expert = load_below(p->ids, at_slot(p->ids, i), p->map.experts);
-    } else if (row_exists(p->map, i)) {
-        r.expert = expert_of(p->map, i);
-        r.slot = slot_of(p->map, i);
-    }
-    return r;
-}
 
 KERNEL(GEMM_ITEMS) void decode_along(ROW_PRODUCT)
 {
@@ -49,14 +33,7 @@ KERNEL(GEMM_ITEMS) void decode_along(ROW_PRODUCT)
                 widen(load_quad(x + d, 1, in.columns - d, false)) *
                 widen(load_quad(w + d * weight.stride[2], weight.stride[2], in.columns - d, false));
     }
-    parts[line][item_index() % LANES] = sum.x + sum.y + sum.z + sum.w;
-    barrier(CLK_LOCAL_MEM_FENCE);
-    if (r.expert >= 0 && item_index() < ALONG_COLUMNS) {
-        real total = 0;
-        for (int i = 0; i < LANES; i++)
-            total += parts[item_index()][i];
-        finish(&p, r, load_weight(scale, r.slot), corner + item_index(), total);
-    }
+    finish_along(&p, r, corner, parts, sum.x + sum.y + sum.z + sum.w);
 }
 
 KERNEL(GEMM_ITEMS) void decode_across(ROW_PRODUCT)
