@@ -152,15 +152,23 @@ struct RowTile {
     int count; /* of rows */
     int column_tile;
 
-    /* Every thread of the block calls this. False if the block has no rows. */
-    template <typename P, typename R>
-    __device__ bool find(const P &p, RowList<R, Rows> *list)
+    /* Sets the column tile, and returns the row tile: by ids, that is a slot. It reads no memory.
+     */
+    template <typename P>
+    __device__ int locate(const P &p)
     {
         const unsigned band_blocks = band_tiles * p.column_tiles;
         const unsigned first = blockIdx.x / band_blocks * band_tiles, at = blockIdx.x % band_blocks;
         const unsigned height = lesser<unsigned>(band_tiles, p.row_tiles - first);
         column_tile = int(at / height);
-        const int row_tile = int(first + at % height);
+        return int(first + at % height);
+    }
+
+    /* Every thread of the block calls this. False if the block has no rows. */
+    template <typename P, typename R>
+    __device__ bool find(const P &p, RowList<R, Rows> *list)
+    {
+        const int row_tile = locate(p);
         int first_row = 0;
         count = p.ids.data ? list_by_ids(p, row_tile, list) : find_rows(p, row_tile, &first_row);
         if (count <= 0)
@@ -251,10 +259,12 @@ struct RowTile {
         };
         const int64_t own_id = p.ids.load(p.ids.at_slot(own_slot));
         const int own_row = row_of(own_slot);
-        int64_t ids[rounds];
-        int rows[rounds];
+        int64_t ids[rounds] = {};
+        int rows[rounds] = {};
 #pragma unroll
         for (int i = 0; i < rounds; i++) {
+            if (i * warp >= p.map.rows)
+                break;
             const int slot = i * warp + lane_index();
             ids[i] = rows[i] = -1;
             if (slot < p.map.rows) {

@@ -23,7 +23,7 @@ _is_autocast = torch._C._is_any_autocast_enabled
 _is_jit_tracing = torch._C._is_tracing
 
 
-def _needs_dispatcher(lead: Tensor) -> bool:
+def needs_dispatcher(lead: Tensor) -> bool:
     return (
         _is_compiling()
         or (type(lead) is not Tensor and type(lead) is not _Parameter)
@@ -63,13 +63,13 @@ class Operator(Call[Args]):
         return getattr(torch.ops.libmoe, name).default
 
     def __call__(self, args: Args) -> Sequence[Tensor]:
-        if _needs_dispatcher(args[0]):
+        if needs_dispatcher(args[0]):
             leaves = self.schema.flatten(args)
             for i in self.tensors:
                 if hasattr(leaves[i], "device_mesh"):
                     raise TypeError(f"{self.schema.paths[i]}: got a DTensor; pass its to_local()")
             return self._dispatch(leaves, False)
-        # Routing and the other calls with one such input are spared the cost of flattening.
+        # Calls with one such input are spared the cost of flattening.
         if (len(self.learners) > 1 or args[0].requires_grad) and torch.is_grad_enabled():
             leaves = self.schema.flatten(args)
             if self._learns(leaves):
@@ -176,7 +176,7 @@ class LibmoeFunction(torch.autograd.Function):
         needed = [i for i, need in zip(op.learners, ctx.needs_input_grad[1:], strict=True) if need]
         wanted = [i for i in needed if i not in ctx.sums]
         sums = {i: total for i, total in ctx.sums.items() if i in needed}
-        if _needs_dispatcher(d_first) and not sums:
+        if needs_dispatcher(d_first) and not sums:
             grads = op.backward_op(*op.schema.to_arguments(leaves), kept, given, wanted)
         else:
             grads = op.backward(leaves, kept, given, wanted, sums)

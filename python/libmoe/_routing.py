@@ -1,5 +1,6 @@
 """Routing, the load-balancing losses and the selection bias's update."""
 
+import functools
 from typing import Literal, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from . import _C, _device
 from ._call import Results
-from ._operator import Operator
+from ._operator import Operator, needs_dispatcher
 from ._tensors import indices, matrix, real_dtype, restore, vectors
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "identity"]
@@ -74,6 +75,21 @@ _route = Operator(
 )
 
 
+_remembered_routing = functools.lru_cache(maxsize=64, typed=True)(make_routing)
+
+
+def _route_directly(
+    logits: Tensor, routing: Routing, dtype: torch.dtype, id_dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Routing a few tokens takes a GPU less time than `_route` spends in Python."""
+    device, tokens = logits.device, logits.shape[0]
+    weights = torch.empty(tokens, routing.top_k, dtype=dtype, device=device)
+    ids = torch.empty(tokens, routing.top_k, dtype=id_dtype, device=device)
+    fields = {"logits": logits, "routing": routing}
+    _device.find(device, "logits").run(_route.entry, fields, {"weights": weights, "ids": ids})
+    return weights, ids
+
+
 def route(
     logits: Tensor,
     k: int,
@@ -99,11 +115,14 @@ def route(
     fp64), unless `dtype` is the logits' type.
     """
     flat = vectors("logits", logits)
-    routing = make_routing(
-        k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, ids
-    )
     dtype = real_dtype(flat.dtype) if dtype is None else dtype
-    weights, chosen = _route(_RouteArgs(flat, indices(live_tokens), routing, dtype, id_dtype))
+    options = (k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, ids)
+    if needs_dispatcher(flat) or flat.requires_grad or live_tokens is not None:
+        args = _RouteArgs(flat, indices(live_tokens), make_routing(*options), dtype, id_dtype)
+        weights, chosen = _route(args)
+    else:
+        make = _remembered_routing if bias is None and ids is None else make_routing
+        weights, chosen = _route_directly(flat, make(*options), dtype, id_dtype)
     if flat is logits:
         return weights, chosen
     return restore(weights, logits), restore(chosen, logits)

@@ -118,13 +118,17 @@ def experts(
     down_bias=None,
     activation="swiglu",
     weight_on_input=False,
+    storage=None,
 ):
+    """`storage` is the type that z is rounded to, which the gradients do not see."""
     y = torch.zeros_like(x)
     for e in range(len(down)):
         token, choice = torch.where(ids == e)
         w = weights[token, choice, None]
         b1, b2 = (None if bias is None else bias[e] for bias in (gate_up_bias, down_bias))
         z = F.linear(x[token] * w if weight_on_input else x[token], gate_up[e], b1)
+        if storage is not None:
+            z = z + (z.to(storage) - z).detach()
         out = F.linear(activate(z, activation), down[e], b2)
         y = y.index_add(0, token, out if weight_on_input else out * w)
     return y

@@ -12,7 +12,8 @@ from reference import BOUNDS, DTYPES, assert_near, assert_same_function, make_ex
 @pytest.mark.parametrize("tokens", [1, 300])
 def test_types(device, dtype, tokens):
     tensors = make_experts(device, dtype, T=tokens, H=128, width=64, k=4, bias=True)
-    assert_same_function(libmoe.experts, reference.experts, tensors, BOUNDS[dtype])
+    theirs = partial(reference.experts, storage=dtype)
+    assert_same_function(libmoe.experts, theirs, tensors, BOUNDS[dtype])
 
 
 @pytest.mark.parametrize("activation", ["gpt_oss", *reference.GATES, *reference.FUNCTIONS])

@@ -82,7 +82,7 @@ def test_the_stages_make_the_experts(device, dtype):
 
     tensors = reference.make_experts(device, dtype, H=128, bias=True)
     tensors["ids"][::5, 0] = -1
-    assert_same_function(ours, reference.experts, tensors, BOUNDS[dtype])
+    assert_same_function(ours, partial(reference.experts, storage=dtype), tensors, BOUNDS[dtype])
 
 
 def test_a_dense_gemm_with_an_fp32_result(device):

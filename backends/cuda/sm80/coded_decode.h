@@ -15,8 +15,8 @@ namespace moe::sm80
 
 struct CodedShape {
     static constexpr int squares = 2, warps = 4;
-    static constexpr int ahead = 2;  /* the steps that a warp has under way */
-    static constexpr int blocks = 4; /* on a multiprocessor, at least */
+    static constexpr int blocks = 6;     /* on a multiprocessor: other warps hide a step's loads */
+    static constexpr int prefetched = 0; /* bytes of each line */
 };
 
 template <typename Isa, typename Shape, typename Format, typename T>
@@ -43,25 +43,15 @@ struct CodedProduct {
 
     __device__ void run()
     {
-        constexpr int stride = Shape::warps * step_depth;
         const int own = lane_index() % 4 * pack_depth;
-        int first = warp_in_block() * step_depth;
-        Step steps[Shape::ahead];
-#pragma unroll
-        for (int i = 0; i < Shape::ahead; i++)
-            steps[i] = fetch(first + i * stride, own);
 #pragma unroll 1
-        while (first < p.depth) {
-#pragma unroll
-            for (int i = 0; i < Shape::ahead; i++, first += stride) {
-                if (first >= p.depth)
-                    break;
-                if (port::ballot(is_unusual(steps[i])))
-                    multiply<true>(steps[i], first + own);
-                else
-                    multiply<false>(steps[i], first + own);
-                steps[i] = fetch(first + Shape::ahead * stride, own);
-            }
+        for (int first = warp_in_block() * step_depth; first < p.depth;
+             first += Shape::warps * step_depth) {
+            const Step step = fetch(first, own);
+            if (port::ballot(is_unusual(step)))
+                multiply<true>(step, first + own);
+            else
+                multiply<false>(step, first + own);
         }
     }
 
@@ -164,6 +154,24 @@ struct CodedProduct {
     }
 };
 
+/* Starts on the tile's weights before the kernel ahead has finished. That one may yet write the
+ * ids, so this is a guess, and is read past the cache that the real read will go through. */
+template <typename Isa, typename Shape, typename Format, typename T>
+__device__ inline void prefetch_tile(const CodedRowGemm<Format, T, Gate> &p)
+{
+    constexpr int columns = 16 * Shape::squares, across = Shape::warps * 32 / columns;
+    RowTile<coded_tile_rows, columns> tile;
+    const int64_t at = p.ids.at_slot(tile.locate(p)) * (p.ids.dtype == MOE_I64 ? 2 : 1);
+    tile.expert = static_cast<const volatile int32_t *>(p.ids.data)[at];
+    if (unsigned(tile.expert) >= unsigned(p.map.experts))
+        return;
+    const CodedLine<Format> line = p.line(tile, threadIdx.x / across);
+    const int bytes = lesser(p.depth / (8 / Format::width), Shape::prefetched);
+    for (int byte = threadIdx.x % across * 128; byte < bytes; byte += across * 128)
+        Isa::prefetch(line.codes + byte);
+    Isa::prefetch(line.scales);
+}
+
 template <typename Isa, typename Shape, typename Format, typename T>
 __global__ void __launch_bounds__(Shape::warps * 32, Shape::blocks)
     coded_decode_kernel(const CodedRowGemm<Format, T, Gate> p)
@@ -173,6 +181,8 @@ __global__ void __launch_bounds__(Shape::warps * 32, Shape::blocks)
     __shared__ RowList<float, rows> list;
     __shared__ Pack<float> staged_packs[Shape::warps * rows * stride / 4];
     float *const staged = reinterpret_cast<float *>(staged_packs);
+    if (Shape::prefetched && p.ids.data)
+        prefetch_tile<Isa, Shape>(p);
     port::enter_kernel();
     RowTile<rows, columns> tile;
     if (!tile.find(p, &list))
