@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
+from comparison.quantised import mxfp4
 from torch import Tensor
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
@@ -182,8 +183,34 @@ def decode_table(options: argparse.Namespace) -> None:
             weight.data = weight.data.view(weight.mT.shape).mT
 
 
+def quantised_table(options: argparse.Namespace) -> None:
+    print_head("`qwen3-30b`, T 1", "bf16", "MXFP4", "speed-up")
+    count, top_k = 128, 8
+    drawn = [mxfp4(1, *shape, "cpu") for shape in ((2 * WIDTH, HIDDEN), (HIDDEN, WIDTH))]
+
+    def stack(expert: Tensor) -> Tensor:
+        return expert.expand(count, *expert.shape[1:]).contiguous()
+
+    plain = [stack(values) for _, values in drawn]
+    packed = [libmoe.Mxfp4(stack(codes.blocks), stack(codes.scales)) for codes, _ in drawn]
+    x, weights = torch.randn(1, HIDDEN, dtype=torch.bfloat16), torch.rand(1, top_k)
+    ids = itertools.cycle(torch.randperm(count)[top_k:].view(-1, 1, top_k))  # an odd number
+
+    def decode(gate_up: Tensor | libmoe.Mxfp4, down: Tensor | libmoe.Mxfp4) -> Tensor:
+        return libmoe.experts(x, next(ids), weights, gate_up, down)
+
+    check([decode(*packed)], [decode(*plain)])
+    times = in_turns(32 * options.rounds + 1, partial(decode, *plain), partial(decode, *packed))
+    print_row("", *(f"{t * 1e3:.2f} ms" for t in times), f"{times[0] / times[1]:.2f}")
+
+
 def main() -> None:
-    tables = {"train": train_table, "forward": forward_table, "decode": decode_table}
+    tables = {
+        "train": train_table,
+        "forward": forward_table,
+        "decode": decode_table,
+        "quantised": quantised_table,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())

@@ -1,7 +1,9 @@
 """Times whole training steps of a shortened Qwen3-30B-A3B, with and without libmoe.
 
 A step is forward, loss, backward and fused AdamW, in bf16 on random weights and tokens. The
-variants take turns on one model, so they see the same weights and the same clock.
+variants take turns on one model, so they see the same weights and the same clock. With --lora
+only PEFT's adapters on the experts learn: the default is then stock PEFT, `libmoe` still has PEFT
+form each update, and `libmoe.patch` takes the low-rank path.
 """
 
 import argparse
@@ -10,6 +12,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import peft
 import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
@@ -48,7 +51,12 @@ def build(options: argparse.Namespace) -> Any:
         "use_cache": False,
     }
     with options.device:
-        return AutoModelForCausalLM.from_config(Qwen3MoeConfig(**settings), dtype=torch.bfloat16)
+        model = AutoModelForCausalLM.from_config(Qwen3MoeConfig(**settings), dtype=torch.bfloat16)
+        if not options.lora:
+            return model
+        targets = ["experts.gate_up_proj", "experts.down_proj"]
+        config = peft.LoraConfig(r=options.lora, target_modules=[], target_parameters=targets)
+        return peft.get_peft_model(model, config)
 
 
 def select(model: Any, variant: str, default: str) -> None:
@@ -84,6 +92,7 @@ def main() -> None:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--lora", type=int, metavar="RANK")
     parser.add_argument("--shrink", type=int, default=1, help="divides the widths, for a trial")
     options = parser.parse_args()
     print(f"first libmoe call: {first_call_ms(options.device):.0f} ms")

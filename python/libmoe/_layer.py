@@ -87,7 +87,7 @@ class LayerOptions(TypedDict, total=False):
     score: Score
     renormalize: bool
     scale: float
-    bias: Tensor | None
+    selection_bias: Tensor | None
     groups: int
     keep_groups: int
     group_score: GroupScore
@@ -141,7 +141,7 @@ def layer(
     score: Score = "softmax",
     renormalize: bool = True,
     scale: float = 1.0,
-    bias: Tensor | None = None,
+    selection_bias: Tensor | None = None,
     groups: int = 1,
     keep_groups: int = 1,
     group_score: GroupScore = "top2",
@@ -154,8 +154,8 @@ def layer(
 ) -> Tensor | tuple[Tensor, LayerRouting]:
     """`route` on the fp32 logits x @ router.T + router_bias, then `experts`, plus `shared`.
 
-    `router` is [E, H]. The other options are those of `route` and `experts`: `bias` is the
-    selection bias. `return_routing` adds what the losses and the statistics need.
+    `router` is [E, H]. The other options are those of `route`, whose `bias` is `selection_bias`
+    here, and of `experts`. `return_routing` adds what the losses and the statistics need.
     """
     shared_mlp = shared_gate = None
     if shared is not None:
@@ -168,7 +168,16 @@ def layer(
         vectors("x", x),
         Projection(router, router_bias),
         make_routing(
-            k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, ids
+            k,
+            score,
+            renormalize,
+            scale,
+            selection_bias,
+            groups,
+            keep_groups,
+            group_score,
+            order,
+            ids,
         ),
         make_mlp(x, gate_up, down, gate_up_bias, down_bias, activation),
         shared_mlp,

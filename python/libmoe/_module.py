@@ -165,7 +165,7 @@ class MoE(nn.Module):
             "score": self.score,
             "renormalize": self.renormalize,
             "scale": self.scale,
-            "bias": self.selection_bias,
+            "selection_bias": self.selection_bias,
             "groups": self.groups,
             "keep_groups": self.keep_groups,
             "group_score": self.group_score,

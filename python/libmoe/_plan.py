@@ -43,12 +43,9 @@ class Plan(NamedTuple):
     """[1]: how many slots a capacity dropped."""
     padded: bool = False
 
-    def arrays(self) -> PlanArrays:
-        return PlanArrays(self.offsets, self.row_to_slot, self.slot_to_row, self.padded)
-
     def tile_maps(self, block: int = 16, sizes: int = 5) -> tuple[Tensor, Tensor]:
         """`tile_map` for block, 2*block, 4*block and so on, in one launch: a row for each size."""
-        offsets, tiles = _tiles(_TableArgs(self.offsets, self.arrays(), block, sizes))
+        offsets, tiles = _tiles(_TableArgs(self.offsets, arrays_of(self), block, sizes))
         return offsets, tiles
 
     def tile_map(self, block: int) -> tuple[Tensor, Tensor]:
@@ -60,8 +57,12 @@ class Plan(NamedTuple):
         """vLLM's `sorted_token_ids`, `expert_ids` and `num_tokens_post_padded`."""
         if block < 1:
             raise ValueError(f"block: expected 1 or more, got {block}")
-        slots, owners, total = _blocks(_TableArgs(self.offsets, self.arrays(), block, 1))
+        slots, owners, total = _blocks(_TableArgs(self.offsets, arrays_of(self), block, 1))
         return slots, owners, total
+
+
+def arrays_of(plan: Plan) -> PlanArrays:
+    return PlanArrays(plan.offsets, plan.row_to_slot, plan.slot_to_row, plan.padded)
 
 
 class _TableArgs(NamedTuple):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ._call import Results
 from ._operator import Operator
-from ._plan import Plan, PlanArrays
+from ._plan import Plan, PlanArrays, arrays_of
 from ._tensors import indices, matrix, optional_matrix, restore, vectors
 from ._weights import Projection, Weight, make_projection
 
@@ -33,7 +33,7 @@ _dispatch = Operator(
 
 def dispatch(x: Tensor, plan: Plan) -> Tensor:
     """Copies each token of x [..., H] to its rows. Returns [rows, H], with zeros in unused rows."""
-    return _dispatch(_DispatchArgs(vectors("x", x), plan.arrays()))[0]
+    return _dispatch(_DispatchArgs(vectors("x", x), arrays_of(plan)))[0]
 
 
 class _CombineArgs(NamedTuple):
@@ -140,7 +140,7 @@ def grouped_linear(
     """
     arrays = None
     if isinstance(plan, Plan):
-        arrays = plan.arrays()
+        arrays = arrays_of(plan)
     elif plan is not None:
         arrays = PlanArrays(indices(plan), None, None, False)
     scale = optional_matrix("weights", weights)

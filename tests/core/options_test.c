@@ -48,6 +48,34 @@ static void bad_plans(void **state)
     REFUSED(GEMM, "row_to_slot", the.plan.row_to_slot.dtype = 0);
 }
 
+/* `down` in FP8 with one block for each expert, borrowing the memory of other inputs. */
+static void quantise_down(void)
+{
+    the.down.scales = the.gate_up.weight;
+    the.down.scales.shape[1] = the.down.scales.shape[2] = 1;
+    the.down.weight.dtype = MOE_E4M3;
+}
+
+static void bad_quantised_weights(void **state)
+{
+    (void)state;
+    moe_projection *p = &the.down;
+    calls_reset();
+    quantise_down();
+    assert_int_equal(calls_make(EXPERTS), MOE_OK);
+    expect_refusal(EXPERTS_BACKWARD, "down.d_weight: a quantised weight has no gradient");
+    REFUSED(EXPERTS, "down.scales", p->block_in = 32);
+    REFUSED(EXPERTS, "down.block_out", (quantise_down(), p->block_out = -1));
+    REFUSED(EXPERTS, "down.block_in", (quantise_down(), p->block_in = 48));
+    REFUSED(EXPERTS, "whole blocks of 32", (quantise_down(), p->weight.dtype = MOE_E2M1));
+    REFUSED(EXPERTS, "even strides", (p->weight.dtype = MOE_E2M1, p->weight.stride[0] |= 1));
+    REFUSED(EXPERTS, "down.lora_b", p->lora_a = p->weight);
+    REFUSED(EXPERTS_BACKWARD, "d_lora_a", the.down_grads.d_lora_a = the.down_grads.d_weight);
+    REFUSED(LAYER, "router: expected a plain weight",
+            (the.router.lora_a = the.router.lora_b = the.router.weight,
+             the.router.lora_b.shape[1] = the.router.weight.shape[0]));
+}
+
 static void bad_experts(void **state)
 {
     (void)state;
@@ -155,6 +183,7 @@ int main(void)
     const struct CMUnitTest tests[] = {cmocka_unit_test(bad_routing),
                                        cmocka_unit_test(bad_plans),
                                        cmocka_unit_test(bad_experts),
+                                       cmocka_unit_test(bad_quantised_weights),
                                        cmocka_unit_test(bad_buffers),
                                        cmocka_unit_test(bad_contexts),
                                        cmocka_unit_test(every_struct_needs_its_size),

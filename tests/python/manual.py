@@ -7,9 +7,9 @@ from types import SimpleNamespace
 DOCS = Path(__file__).resolve().parents[2] / "docs"
 
 
-def run_examples(page):
-    """Runs a page's Python blocks in order, and returns what they define."""
-    text, names = (DOCS / page).read_text(), {}
+def run_examples(page, **names):
+    """Runs a page's Python blocks in order, given `names`, and returns what they define."""
+    text = (DOCS / page).read_text()
     blocks = list(re.finditer(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL))
     assert blocks
     for block in blocks:

@@ -13,6 +13,7 @@ from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import libmoe
 import tiny
+from manual import run_examples
 from quantised import fp8, write_fp8_checkpoint, write_mxfp4_checkpoint
 from spy import Spy
 
@@ -94,6 +95,13 @@ def test_adapters_train_and_load_in_stock_peft(folder, device, tmp_path):
     libmoe.patch(packed)
     assert torch.equal(packed(tokens).logits.float(), trained)
     tiny.assert_same_tensors({"": trained}, {"": stock(tokens).logits.float()}, bound(device))
+
+
+def test_the_manual(folder, tmp_path):
+    page = run_examples("quantised.md", folder=folder, adapter_folder=tmp_path)
+    assert page.answer.shape[1] > 4
+    assert len(load_file(tmp_path / "adapter_model.safetensors")) == len(tiny.gradients(page.model))
+    assert page.b.grad.any()
 
 
 def test_trainer(folder, tmp_path):

@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import libmoe
+import manual
 import reference
 import tiny
 from reference import assert_near
@@ -92,3 +93,9 @@ def test_it_compiles_whole():
     for length in (5, 12):
         x = torch.randn(2, length, 32)
         torch.testing.assert_close(compiled(x, True), moe(x, True), rtol=0, atol=0)
+
+
+def test_the_manual():
+    page = manual.run_examples("python.md")
+    assert len(page.changes.changed) == 4
+    assert all(parameter.grad.any() for parameter in page.block.parameters())

@@ -14,12 +14,14 @@ from .workload import MODELS, draw_routing, inference, normal, training
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
-def mxfp4(experts: int, outputs: int, inputs: int) -> tuple[libmoe.Mxfp4, Tensor]:
+def mxfp4(
+    experts: int, outputs: int, inputs: int, device: str = "cuda"
+) -> tuple[libmoe.Mxfp4, Tensor]:
     """Random codes, and their values."""
     shape = (experts, outputs, inputs // 32)
-    blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, device="cuda")
-    scales = torch.randint(118, 121, shape, dtype=torch.uint8, device="cuda")
-    table = torch.tensor(E2M1 + [-value for value in E2M1], dtype=torch.bfloat16, device="cuda")
+    blocks = torch.randint(256, (*shape, 16), dtype=torch.uint8, device=device)
+    scales = torch.randint(118, 121, shape, dtype=torch.uint8, device=device)
+    table = torch.tensor(E2M1 + [-value for value in E2M1], dtype=torch.bfloat16, device=device)
     values = table[torch.stack((blocks & 15, blocks >> 4), -1).flatten(-2).int()]
     values *= torch.exp2(scales - 127.0)[..., None]
     return libmoe.Mxfp4(blocks, scales), values.flatten(-2)
