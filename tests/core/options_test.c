@@ -67,7 +67,9 @@ static void bad_quantised_weights(void **state)
     REFUSED(EXPERTS, "down.scales", p->block_in = 32);
     REFUSED(EXPERTS, "down.block_out", (quantise_down(), p->block_out = -1));
     REFUSED(EXPERTS, "down.block_in", (quantise_down(), p->block_in = 48));
-    REFUSED(EXPERTS, "whole blocks of 32", (quantise_down(), p->weight.dtype = MOE_E2M1));
+    REFUSED(
+        EXPERTS, "whole blocks of 32",
+        (p->weight = moe_tensor_3d(p->weight.memory, MOE_E2M1, 4, 8, 5), p->weight.stride[1] = 6));
     REFUSED(EXPERTS, "even strides", (p->weight.dtype = MOE_E2M1, p->weight.stride[0] |= 1));
     REFUSED(EXPERTS, "down.lora_b", p->lora_a = p->weight);
     REFUSED(EXPERTS_BACKWARD, "d_lora_a", the.down_grads.d_lora_a = the.down_grads.d_weight);
