@@ -77,11 +77,14 @@ struct SumParams {
     bool accumulate;
 };
 
-template <typename T>
+/* Each thread looks up one row of a batch for all, as that costs more than adding a chunk. */
+template <typename T, bool Packed>
 __global__ void __launch_bounds__(threads) column_sum_kernel(const SumParams<T> p)
 {
     using R = Real<T>;
-    constexpr int in_flight = 8 / sizeof(T);
+    constexpr int in_flight = Packed ? 16 / sizeof(T) : 1;
+    __shared__ int64_t starts[threads];
+    __shared__ R weights[threads];
     __shared__ R parts[sum_depth][sum_columns + 1];
     /* Experts share their tokens, so there the blocks of one column follow each other through L2.
      */
@@ -95,37 +98,29 @@ __global__ void __launch_bounds__(threads) column_sum_kernel(const SumParams<T> 
     const int column = first_column + within;
     port::enter_kernel();
     const Span rows = p.map.rows_of(expert).part(blockIdx.y, gridDim.y);
-    const bool needs_slots = p.map.row_to_slot && (p.in_at != MOE_AT_ROW || p.scale.data);
 
     Chunk<R> sum = {};
-    for (int64_t first = rows.begin + level; first < rows.end; first += in_flight * sum_depth) {
-        int slots[in_flight];
-        int64_t weight_at[in_flight];
-        R weights[in_flight];
-        StoredChunk<T> loaded[in_flight] = {};
-        const auto row = [&](int i) {
-            return int(lesser<int64_t>(first + i * sum_depth, rows.end - 1));
-        };
+    for (int64_t first = rows.begin; first < rows.end; first += threads) {
+        const int count = int(lesser<int64_t>(threads, rows.end - first));
+        const int row = int(first) + lesser(int(threadIdx.x), count - 1), slot = p.map.slot_of(row);
+        const R weight = p.scale.load_slot(slot, R(1));
+        __syncthreads();
+        starts[threadIdx.x] = p.map.place(p.in_at, row, slot) * p.in.stride;
+        weights[threadIdx.x] = int(threadIdx.x) < count ? weight : 0;
+        __syncthreads();
+#pragma unroll 1
+        for (int base = level; base < count && column < p.width; base += in_flight * sum_depth) {
+            StoredChunk<T> loaded[in_flight] = {};
 #pragma unroll
-        for (int i = 0; i < in_flight; i++)
-            slots[i] = needs_slots ? p.map.row_to_slot[row(i)] : row(i);
-#pragma unroll
-        for (int i = 0; i < in_flight; i++) {
-            const int slot = clamp(slots[i], 0, p.map.rows - 1);
-            weight_at[i] = p.scale.at_slot(slot);
-            weights[i] = 1;
-            if (first + i * sum_depth < rows.end)
-                loaded[i] = fetch_chunk(p.in[p.map.place(p.in_at, row(i), slot)] + column,
-                                        p.width - column);
-        }
-        if (p.scale.data) {
+            for (int i = 0; i < in_flight; i++) {
+                if (base + i * sum_depth < count)
+                    loaded[i] = fetch_chunk<Packed>(
+                        p.in.data + starts[base + i * sum_depth] + column, p.width - column);
+            }
 #pragma unroll
             for (int i = 0; i < in_flight; i++)
-                weights[i] = load_float<R>(p.scale.data, p.scale.dtype, weight_at[i]);
+                sum.add(loaded[i].widened(), weights[base + i * sum_depth]);
         }
-#pragma unroll
-        for (int i = 0; i < in_flight; i++)
-            sum.add(loaded[i].widened(), first + i * sum_depth < rows.end ? weights[i] : 0);
     }
 #pragma unroll
     for (int i = 0; i < chunk_size; i++)
@@ -191,7 +186,10 @@ moe_status column_sum(moe_launch *launch, const moe_column_sum_desc &desc)
                                      splits > 1 ? parts : desc.out,
                                      int(width),
                                      splits == 1 && desc.accumulate};
-        return enqueue(launch, column_sum_kernel<T>, {blocks_of(desc), threads, 0, splits}, params);
+        return enqueue(launch,
+                       in_whole_chunks(desc.in) ? column_sum_kernel<T, true>
+                                                : column_sum_kernel<T, false>,
+                       {blocks_of(desc), threads, 0, splits}, params);
     });
     if (status != MOE_OK || splits == 1)
         return status;
