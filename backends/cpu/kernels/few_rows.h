@@ -13,7 +13,7 @@ typedef struct few_state {
     _Alignas(CACHE_LINE) moe_real in[FEW_ROWS][FEW_DEPTH + 2 * LANES]; /* zeros follow each row */
     moe_real sums[FEW_ROWS][FEW_COLUMNS + LANES];
     moe_real run_sums[FEW_ROWS][FEW_COLUMNS + LANES];
-    moe_real decoded[FEW_DEPTH]; /* a line of quantised weights, or its scales */
+    moe_real decoded[FEW_DEPTH]; /* a line of FP8 weights */
     mxfp4_tables tables;
 } few_state;
 
@@ -140,11 +140,15 @@ INLINE void stream_lines(int rows, moe_dtype dtype, int along_depth, few_state *
 INLINE void dot_coded_lines(int rows, few_state *state, const coded_lines *from, int64_t lines,
                             int64_t length)
 {
+    const moe_tensor *scales = &from->scaling->scales;
+    const int64_t first = first_scale(from, 0);
     for (int64_t line = 0; line < lines; line++) {
         if (from->dtype == MOE_E2M1) {
             vec dots[FEW_ROWS] = {{0}};
-            mxfp4_dots(rows, dots, state->in[0], sizeof *state->in / sizeof **state->in, from, line,
-                       length, &state->tables, state->decoded);
+            mxfp4_dots(rows, dots, state->in[0], sizeof *state->in / sizeof **state->in,
+                       from->codes + line * from->step,
+                       (const uint8_t *)host_data(scales) + first + line * scales->stride[1],
+                       scales->stride[2], length, &state->tables);
             for (int i = 0; i < rows; i++)
                 state->run_sums[i][line] = vec_sum(dots[i]);
         } else {

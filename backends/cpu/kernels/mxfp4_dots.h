@@ -3,13 +3,18 @@
  * are shuffled to match. A *load* is LANES words of eight codes: vector j has each word's code j.
  *
  * A tier that can look up sixteen values faster than a lane at a time defines TIER_LOOKS_UP, with
- * nibble_table, nibble_table_of and vec_look_up_nibbles. */
+ * nibble_table, nibble_table_of, vec_look_up_nibbles and vec_load_quads. */
 #ifndef MOE_CPU_KERNELS_MXFP4_DOTS_H
 #define MOE_CPU_KERNELS_MXFP4_DOTS_H
 
 #include "backends/cpu/kernels/formats.h"
 
-enum { WORD_CODES = 8, LOAD_CODES = WORD_CODES * LANES, RUN_WORDS = CODE_RUN / WORD_CODES };
+enum {
+    WORD_CODES = 8,
+    LOAD_CODES = WORD_CODES * LANES,
+    RUN_WORDS = CODE_RUN / WORD_CODES,
+    LOAD_RUNS = (LOAD_CODES + CODE_RUN - 1) / CODE_RUN
+};
 
 #ifndef TIER_LOOKS_UP
 typedef const moe_real *nibble_table;
@@ -27,6 +32,13 @@ INLINE void vec_look_up_nibbles(vec to[WORD_CODES], const uint8_t *from, nibble_
             lanes[lane] = table[from[4 * lane + j / 2] >> (j % 2 * 4) & 15];
         to[j] = vec_load(lanes);
     }
+}
+
+/* Four lanes from each address. */
+INLINE vec vec_load_quads(const moe_real *const *quads)
+{
+    _Static_assert(LOAD_RUNS == 1, "a vector is at most four lanes");
+    return vec_load(quads[0]);
 }
 #endif
 
@@ -51,11 +63,11 @@ INLINE void add_load(int rows, vec *dots, const moe_real *in, int64_t in_stride,
     UNROLL
     for (int i = 0; i < rows; i++) {
         const moe_real *own = in + i * in_stride;
-        vec sum = vec_load(own) * weights[0];
+        vec sums[2] = {vec_load(own) * weights[0], vec_load(own + LANES) * weights[1]};
         UNROLL
-        for (int j = 1; j < WORD_CODES; j++)
-            sum = vec_fma(vec_load(own + j * LANES), weights[j], sum);
-        dots[i] = vec_fma(sum, scales, dots[i]);
+        for (int j = 2; j < WORD_CODES; j++)
+            sums[j % 2] = vec_fma(vec_load(own + j * LANES), weights[j], sums[j % 2]);
+        dots[i] = vec_fma(sums[0] + sums[1], scales, dots[i]);
     }
 }
 
@@ -76,34 +88,41 @@ static void mxfp4_tables_fill(mxfp4_tables *tables)
             tables->scales[scale][i] = e8m0_value(scale);
 }
 
-/* dots[i] = a line's first `count` values times row i of the shuffled inputs, still in lanes.
- * `word_scales` has room for a scale for each word. */
+/* The scale of each word of a load, of which only `runs` runs exist. */
+INLINE vec load_scales(const mxfp4_tables *tables, const uint8_t *scales, int64_t stride,
+                       int64_t runs)
+{
+    const moe_real *quads[LOAD_RUNS];
+    UNROLL
+    for (int i = 0; i < LOAD_RUNS; i++)
+        quads[i] = tables->scales[scales[host_min(i, runs - 1) * stride]];
+    return vec_load_quads(quads);
+}
+
+/* dots[i] = the first `count` values of a line times row i of the shuffled inputs, still in lanes.
+ */
 INLINE void mxfp4_dots(int rows, vec *dots, const moe_real *in, int64_t in_stride,
-                       const coded_lines *from, int64_t line, int64_t count,
-                       const mxfp4_tables *tables, moe_real *word_scales)
+                       const uint8_t *codes, const uint8_t *scales, int64_t scale_stride,
+                       int64_t count, const mxfp4_tables *tables)
 {
     enum { AHEAD_BYTES = 2048 };
     const nibble_table table = tables->codes;
-    const uint8_t *codes = from->codes + line * from->step;
-    const uint8_t *scales =
-        (const uint8_t *)host_data(&from->scaling->scales) + first_scale(from, line);
-    const int64_t stride = from->scaling->scales.stride[2];
-    memset(word_scales + count / WORD_CODES, 0, sizeof(vec));
-    for (int64_t run = 0; run < count / CODE_RUN; run++)
-        memcpy(word_scales + run * RUN_WORDS, tables->scales[scales[run * stride]],
-               sizeof *tables->scales);
-    int64_t k = 0;
-    for (; k + LOAD_CODES <= count; k += LOAD_CODES) {
-        __builtin_prefetch(codes + k / 2 + AHEAD_BYTES);
-        add_load(rows, dots, in + k, in_stride, codes + k / 2, table,
-                 vec_load(word_scales + k / WORD_CODES));
+    const moe_real *const end = in + count / LOAD_CODES * LOAD_CODES;
+    for (; in < end; in += LOAD_CODES, codes += LOAD_CODES / 2) {
+        __builtin_prefetch(codes + AHEAD_BYTES);
+        add_load(rows, dots, in, in_stride, codes, table,
+                 load_scales(tables, scales, scale_stride, LOAD_RUNS));
+        scales += LOAD_RUNS * scale_stride;
     }
-    if ((int)LOAD_CODES > CODE_RUN && k < count) {
-        uint8_t last[LOAD_CODES / 2] = {0};
-        for (int64_t i = 0; k + 2 * i < count; i += CODE_RUN / 2)
-            memcpy(last + i, codes + k / 2 + i, CODE_RUN / 2);
-        add_load(rows, dots, in + k, in_stride, last, table,
-                 vec_load(word_scales + k / WORD_CODES));
+    const int64_t runs = count % LOAD_CODES / CODE_RUN;
+    if (runs > 0) {
+        uint8_t last[LOAD_RUNS][CODE_RUN / 2] = {{0}};
+        UNROLL
+        for (int i = 0; i < LOAD_RUNS - 1; i++)
+            if (i < runs)
+                memcpy(last[i], codes + i * sizeof *last, sizeof *last);
+        add_load(rows, dots, in, in_stride, (const uint8_t *)last, table,
+                 load_scales(tables, scales, scale_stride, runs));
     }
 }
 

@@ -101,6 +101,11 @@ vec_look_up_nibbles(vec to[8], const uint8_t *from, nibble_table table)
     }
 }
 
+static inline vec vec_load_quads(const float *const quads[2])
+{
+    return _mm256_loadu2_m128(quads[1], quads[0]);
+}
+
 #define TIER "avx2"
 #define TIER_KERNELS moe_cpu_avx2
 #include "backends/cpu/kernels/all.h"

@@ -67,6 +67,12 @@ vec_look_up_nibbles(vec to[8], const uint8_t *from, nibble_table table)
         to[j] = _mm512_permutexvar_ps(_mm512_srli_epi32(words, 4 * j), table);
 }
 
+static inline vec vec_load_quads(const float *const quads[4])
+{
+    return _mm512_insertf32x8(_mm512_castps256_ps512(_mm256_loadu2_m128(quads[1], quads[0])),
+                              _mm256_loadu2_m128(quads[3], quads[2]), 1);
+}
+
 /* Each round interleaves vector i with vector i + 8, which rotates the 8-bit index of every
  * element by one place; four rounds exchange its halves. */
 static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES])

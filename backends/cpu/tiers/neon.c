@@ -70,6 +70,11 @@ vec_look_up_nibbles(vec to[8], const uint8_t *from, nibble_table table)
     }
 }
 
+static inline vec vec_load_quads(const float *const quads[1])
+{
+    return vld1q_f32(quads[0]);
+}
+
 #define TIER "neon"
 #define TIER_KERNELS moe_cpu_neon
 #include "backends/cpu/kernels/all.h"
