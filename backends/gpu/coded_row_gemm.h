@@ -32,9 +32,9 @@ struct CodedRowGemm : RowGemm<T, Act> {
         tile.column(*this, c, &left);
         c = left > 0 ? c : 0;
         const int column = tile.column(*this, c, &left);
-        if ((this->extras & MOE_EXTRA_JOIN_OUT) && c >= Columns / 2)
-            return coded[1].line(tile.expert, column - this->width / 2);
-        return coded[0].line(tile.expert, column);
+        const bool joined = (this->extras & MOE_EXTRA_JOIN_OUT) && c >= Columns / 2;
+        const CodedWeight<Format> weight = joined ? coded[1] : coded[0];
+        return weight.line(tile.expert, column - (joined ? this->width / 2 : 0));
     }
 };
 

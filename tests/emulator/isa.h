@@ -103,10 +103,6 @@ struct Sm80Isa {
         memcpy(words, from, 16);
     }
 
-    static void prefetch(const void *)
-    {
-    }
-
     static uint32_t join_halves(uint32_t first, uint32_t second, bool high)
     {
         return high ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;

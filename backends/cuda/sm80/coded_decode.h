@@ -1,7 +1,7 @@
 /* Decoding with quantised weights on mma.sync: weights on its wide side and up to 8 rows on its
  * narrow one. Codes go from global memory to registers and are decoded there.
  *
- * A tile is Shape::squares times 16 lines, and its warps take turns along the depth. In a *step*,
+ * A tile is 32 lines, and its warps take turns along the depth. In a *step*,
  * each of a quad's four lanes takes a 16-byte pack of the same lines. The order of a sum's terms is
  * free, so a lane feeds the instruction its own pack and the inputs that go with it. */
 #ifndef MOE_CUDA_SM80_CODED_DECODE_H
@@ -13,17 +13,18 @@
 namespace moe::sm80
 {
 
-struct CodedShape {
-    static constexpr int squares = 2, warps = 4;
-    static constexpr int blocks = 6;     /* on a multiprocessor: other warps hide a step's loads */
-    static constexpr int prefetched = 0; /* bytes of each line */
-};
+constexpr int coded_squares = 2, coded_columns = 16 * coded_squares;
 
-template <typename Isa, typename Shape, typename Format, typename T>
+/* A warp has only one step's loads under way, and leaves it to the others to hide them: that is
+ * faster than fewer warps with more registers. */
+constexpr int coded_warps_at_once = 24, fewest_coded_warps = 4, most_coded_warps = 8;
+
+template <typename Isa, typename Format, typename T>
 struct CodedProduct {
     static constexpr bool is_mx = is_same<Format, Mxfp4>;
-    static constexpr int lines = 2 * Shape::squares; /* of a lane: 8 apart */
+    static constexpr int lines = 2 * coded_squares; /* of a lane: 8 apart */
     static constexpr int pack_depth = 128 / Format::width, step_depth = 4 * pack_depth;
+    static constexpr int chunks = pack_depth / chunk_size;
     static constexpr int mantissa = 15 - exponent_width<T>;
     static constexpr int bias = (1 << (exponent_width<T> - 1)) - 1;
 
@@ -32,44 +33,53 @@ struct CodedProduct {
     static constexpr unsigned highest_scale = 127 + bias - shortfall<Format, T>;
 
     struct Step {
-        Pack<T> codes[lines];
+        Pack<T> codes[lines], inputs[chunks];
         decltype(+typename Format::Scale{}) scales[lines];
     };
 
     const CodedRowGemm<Format, T, Gate> &p;
     const T *in;
     CodedLine<Format> from[lines];
-    float sums[Shape::squares][4];
+    float sums[coded_squares][4];
+    /* `from` moves along the depth, or ptxas would work each pointer out again at every step. */
+    unsigned column_reached = 0;
+    int64_t scale_reached = 0;
 
     __device__ void run()
     {
         const int own = lane_index() % 4 * pack_depth;
 #pragma unroll 1
         for (int first = warp_in_block() * step_depth; first < p.depth;
-             first += Shape::warps * step_depth) {
+             first += blockDim.x / 32 * step_depth) {
             const Step step = fetch(first, own);
             if (port::ballot(is_unusual(step)))
-                multiply<true>(step, first + own);
+                multiply<true>(step);
             else
-                multiply<false>(step, first + own);
+                multiply<false>(step);
         }
     }
 
   private:
-    /* Past the depth the codes are zeros. An FP8 scale is the whole quad's. */
-    __device__ Step fetch(int first, int own) const
+    /* Past the depth, a lane reads the last pack again and takes zeros for inputs. An FP8 scale is
+     * the whole quad's. */
+    __device__ Step fetch(int first, int own)
     {
-        const unsigned column = first + own, scaled = is_mx ? column : first;
-        const int64_t scale_at = p.coded[0].scale_at(scaled);
-        Step step;
+        const unsigned column = lesser(first + own, p.depth - pack_depth);
+        const int64_t scale_at = p.coded[0].scale_at(is_mx ? column : first);
+        Step step = {};
 #pragma unroll
         for (int j = 0; j < lines; j++) {
-            step.codes[j] = {};
-            step.scales[j] = highest_scale;
-            if (column < unsigned(p.depth))
-                Isa::load_once(step.codes[j].words, from[j].codes + column / (8 / Format::width));
-            if (scaled < unsigned(p.depth))
-                step.scales[j] = from[j].scales[scale_at];
+            from[j].codes += (column - column_reached) / (8 / Format::width);
+            from[j].scales += scale_at - scale_reached;
+            Isa::load_once(step.codes[j].words, from[j].codes);
+            step.scales[j] = *from[j].scales;
+        }
+        column_reached = column;
+        scale_reached = scale_at;
+#pragma unroll
+        for (int c = 0; c < chunks; c++) {
+            if (first + own < p.depth)
+                step.inputs[c] = reinterpret_cast<const Pack<T> *>(in + column)[c];
         }
         return step;
     }
@@ -125,21 +135,15 @@ struct CodedProduct {
     }
 
     template <bool Unusual>
-    __device__ void multiply(const Step &step, int column)
+    __device__ void multiply(const Step &step)
     {
-        constexpr int chunks = pack_depth / chunk_size;
-        Pack<T> held[chunks] = {};
-#pragma unroll
-        for (int c = 0; c < chunks; c++) {
-            if (column < p.depth)
-                held[c] = reinterpret_cast<const Pack<T> *>(in + column)[c];
-        }
-        float parts[Shape::squares][4] = {};
+        float parts[coded_squares][4] = {};
 #pragma unroll
         for (int i = 0; i < 4 * chunks; i += 2) {
-            const uint32_t b[2] = {inputs(held[i / 4], i % 4), inputs(held[i / 4], i % 4 + 1)};
+            const uint32_t b[2] = {inputs(step.inputs[i / 4], i % 4),
+                                   inputs(step.inputs[i / 4], i % 4 + 1)};
 #pragma unroll
-            for (int s = 0; s < Shape::squares; s++) {
+            for (int s = 0; s < coded_squares; s++) {
                 const uint32_t a[4] = {
                     weights<Unusual>(step, 2 * s, i), weights<Unusual>(step, 2 * s + 1, i),
                     weights<Unusual>(step, 2 * s, i + 1), weights<Unusual>(step, 2 * s + 1, i + 1)};
@@ -148,73 +152,53 @@ struct CodedProduct {
         }
         if constexpr (!is_mx) {
 #pragma unroll
-            for (int i = 0; i < 4 * Shape::squares; i++)
+            for (int i = 0; i < 4 * coded_squares; i++)
                 sums[i / 4][i % 4] += step.scales[i / 2] * parts[i / 4][i % 4];
         }
     }
 };
 
-/* Starts on the tile's weights before the kernel ahead has finished. That one may yet write the
- * ids, so this is a guess, and is read past the cache that the real read will go through. */
-template <typename Isa, typename Shape, typename Format, typename T>
-__device__ inline void prefetch_tile(const CodedRowGemm<Format, T, Gate> &p)
-{
-    constexpr int columns = 16 * Shape::squares, across = Shape::warps * 32 / columns;
-    RowTile<coded_tile_rows, columns> tile;
-    const int64_t at = p.ids.at_slot(tile.locate(p)) * (p.ids.dtype == MOE_I64 ? 2 : 1);
-    tile.expert = static_cast<const volatile int32_t *>(p.ids.data)[at];
-    if (unsigned(tile.expert) >= unsigned(p.map.experts))
-        return;
-    const CodedLine<Format> line = p.line(tile, threadIdx.x / across);
-    const int bytes = lesser(p.depth / (8 / Format::width), Shape::prefetched);
-    for (int byte = threadIdx.x % across * 128; byte < bytes; byte += across * 128)
-        Isa::prefetch(line.codes + byte);
-    Isa::prefetch(line.scales);
-}
-
-template <typename Isa, typename Shape, typename Format, typename T>
-__global__ void __launch_bounds__(Shape::warps * 32, Shape::blocks)
+template <typename Isa, typename Format, typename T>
+__global__ void __launch_bounds__(most_coded_warps * 32, coded_warps_at_once / most_coded_warps)
     coded_decode_kernel(const CodedRowGemm<Format, T, Gate> p)
 {
-    constexpr int rows = coded_tile_rows, columns = 16 * Shape::squares;
-    constexpr int threads = Shape::warps * 32, stride = columns + 4;
+    constexpr int rows = coded_tile_rows, columns = coded_columns;
+    constexpr int threads = fewest_coded_warps * 32, stride = columns + 4;
     __shared__ RowList<float, rows> list;
-    __shared__ Pack<float> staged_packs[Shape::warps * rows * stride / 4];
+    __shared__ Pack<float> staged_packs[most_coded_warps * rows * stride / 4];
     float *const staged = reinterpret_cast<float *>(staged_packs);
-    if (Shape::prefetched && p.ids.data)
-        prefetch_tile<Isa, Shape>(p);
     port::enter_kernel();
-    RowTile<rows, columns> tile;
+    RowTile<rows, columns> tile = {};
     if (!tile.find(p, &list))
         return;
 
     const int quad = lane_index() / 4;
-    CodedProduct<Isa, Shape, Format, T> product = {
-        p, p.in[list.in[lesser(quad, tile.count - 1)]], {}, {}};
+    CodedProduct<Isa, Format, T> product = {p, p.in[list.in[lesser(quad, tile.count - 1)]], {}, {}};
 #pragma unroll
     for (int j = 0; j < product.lines; j++)
         product.from[j] = p.line(tile, 8 * j + quad);
     product.run();
 
 #pragma unroll
-    for (int i = 0; i < 4 * Shape::squares; i++) {
+    for (int i = 0; i < 4 * coded_squares; i++) {
         const int row = lane_index() % 4 * 2 + i % 2;
         staged[(warp_in_block() * rows + row) * stride + i / 2 * 8 + quad] =
             product.sums[i / 4][i % 4];
     }
     __syncthreads();
-    for (int i = threadIdx.x; i < tile.count * columns; i += threads) {
+    for (int i = threadIdx.x; i < tile.count * columns; i += blockDim.x) {
         float *const sum = staged + i / columns * stride + i % columns;
-#pragma unroll
-        for (int w = 1; w < Shape::warps; w++)
+        for (unsigned w = 1; w < blockDim.x / 32; w++)
             *sum += sum[w * rows * stride];
     }
     __syncthreads();
-    RowEpilogue<T, Gate, rows, columns, threads, true>{p, tile, list, staged, stride, 0, tile.count}
-        .finish_forward();
+    if (threadIdx.x < threads)
+        RowEpilogue<T, Gate, rows, columns, threads, true>{p,      tile, list,      staged,
+                                                           stride, 0,    tile.count}
+            .finish_forward();
 }
 
-template <typename Isa, typename Shape = CodedShape>
+template <typename Isa>
 struct CodedDecode {
     static constexpr RowGemmKernel entry(int tier)
     {
@@ -243,9 +227,12 @@ struct CodedDecode {
             return with_16_bit_type(desc.in.dtype, [&](auto type) {
                 using Format = decltype(format);
                 using T = decltype(type);
-                return run_row_gemm(call, desc, coded_decode_kernel<Isa, Shape, Format, T>,
-                                    CodedRowGemm<Format, T, Gate>(call, desc, 16 * Shape::squares),
-                                    Shape::warps * 32, 0);
+                const CodedRowGemm<Format, T, Gate> params(call, desc, coded_columns);
+                const int64_t room = int64_t(device_of(call).multiprocessors) * coded_warps_at_once;
+                const bool is_small =
+                    int64_t(params.row_tiles) * params.column_tiles * most_coded_warps <= room;
+                return run_row_gemm(call, desc, coded_decode_kernel<Isa, Format, T>, params,
+                                    32 * (is_small ? most_coded_warps : fewest_coded_warps), 0);
             });
         });
     }

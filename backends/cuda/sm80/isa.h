@@ -57,12 +57,6 @@ struct Isa {
                      : "l"(from));
     }
 
-    /* Into L2. */
-    __device__ static void prefetch(const void *line)
-    {
-        asm volatile("prefetch.global.L2 [%0];" ::"l"(line));
-    }
-
     /* The low halves of two words, or their high ones. */
     __device__ static uint32_t join_halves(uint32_t first, uint32_t second, bool high)
     {
