@@ -250,6 +250,16 @@ moe_buffer calls_arena(void)
     return (moe_buffer){arena, 0, ARENA_BYTES};
 }
 
+const char *calls_copy_to_self(void *user, void *stream, const moe_transfer *transfers,
+                               int32_t count)
+{
+    (void)user, (void)stream;
+    for (const moe_transfer *t = transfers; t < transfers + count; t++)
+        if (t->send_counts[0] > 0)
+            memcpy(t->receive, t->send, (size_t)(t->send_counts[0] * t->row_bytes));
+    return NULL;
+}
+
 void expect_refusal(call_kind kind, const char *name)
 {
     const uint64_t before = calls_checksum();

@@ -3,6 +3,7 @@
 #define MOE_TESTS_CORE_CALLS_H
 
 #include <moe/compat.h>
+#include <moe/parallel.h>
 
 #include <setjmp.h>
 #include <stdarg.h>
@@ -94,6 +95,10 @@ moe_status calls_make(call_kind kind);
 moe_sizes calls_measure(call_kind kind);
 uint64_t calls_checksum(void); /* of every operand, the workspace and `saved` */
 moe_buffer calls_arena(void);  /* the memory that those lie in */
+
+/* The all-to-all of a single rank. */
+const char *calls_copy_to_self(void *user, void *stream, const moe_transfer *transfers,
+                               int32_t count);
 
 /* The call must be refused as invalid, with `name` in its message, and must write nothing. */
 void expect_refusal(call_kind kind, const char *name);

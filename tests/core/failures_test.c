@@ -5,8 +5,6 @@
 
 #include "core/registry.h"
 
-#include <moe/parallel.h>
-
 #include <errno.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -149,10 +147,7 @@ static void in_every_call(void **state)
 static const char *copy_to_self(void *user, void *stream, const moe_transfer *transfers,
                                 int32_t count)
 {
-    (void)user, (void)stream;
-    for (const moe_transfer *t = transfers; t < transfers + count; t++)
-        memcpy(t->receive, t->send, (size_t)(t->send_counts[0] * t->row_bytes));
-    return fails() ? "a planted fault" : NULL;
+    return fails() ? "a planted fault" : calls_copy_to_self(user, stream, transfers, count);
 }
 
 static moe_status exchange_step(int32_t rows_per_peer)

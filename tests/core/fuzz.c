@@ -16,6 +16,9 @@ enum { FUSIONS = MOE_FUSE_NOTHING + 1, MOST_EDITS = 12 };
 
 static moe_device *devices[FUSIONS];
 static moe_buffer arena;
+static calls unedited;
+static moe_sizes sizes;
+static void *owned[8]; /* what the library has allocated for itself */
 
 typedef struct input {
     const uint8_t *next;
@@ -30,9 +33,32 @@ static size_t draw(input *in, size_t end)
     return value % end;
 }
 
+static void **find_owned(const void *memory)
+{
+    for (size_t i = 0; i < COUNT(owned); i++)
+        if (owned[i] == memory)
+            return &owned[i];
+    return NULL;
+}
+
+static moe_status allocate(void *device, int64_t bytes, void **memory, moe_message *why)
+{
+    const moe_status status = moe_driver_cpu_v1.allocate(device, bytes, memory, why);
+    *find_owned(NULL) = *memory;
+    return status;
+}
+
+static void release(void *device, void *memory)
+{
+    *find_owned(memory) = NULL;
+    moe_driver_cpu_v1.free(device, memory);
+}
+
 static int32_t can_address(void *device, void *memory, int64_t offset, int64_t bytes)
 {
     (void)device;
+    if (find_owned(memory))
+        return 1;
     const uint64_t start = (uintptr_t)memory + (uint64_t)offset - (uintptr_t)arena.memory;
     if ((uintptr_t)memory - (uintptr_t)arena.memory > (uint64_t)arena.bytes ||
         start > (uint64_t)arena.bytes || bytes > arena.bytes - (int64_t)start)
@@ -47,6 +73,8 @@ int LLVMFuzzerInitialize(const int *count, char ***arguments)
     static moe_driver fenced;
     fenced = moe_driver_cpu_v1;
     fenced.name = "fenced";
+    fenced.allocate = allocate;
+    fenced.free = release;
     fenced.can_address = can_address;
     if (moe_driver_register(&fenced) != MOE_OK || calls_open(NULL))
         abort();
@@ -74,43 +102,35 @@ static void open_by_name(input *in)
 }
 
 /* A pointer to a struct cannot be checked, so an edit may only make it null or give it a target. */
-#define LINK(field, target)                                                                        \
-    {                                                                                              \
-        offsetof(calls, field), &the.target                                                        \
-    }
+/* clang-format off */
+#define LINK(field, target) {offsetof(calls, field), &the.target}
 static const struct link {
     size_t at;
     const void *target;
-} links[] = {LINK(mlp.gate_up, gate_up),
-             LINK(mlp.up, gate_up),
-             LINK(mlp.down, down),
-             LINK(mlp.activation, activation),
-             LINK(mlp_grads.gate_up, gate_up_grads),
-             LINK(mlp_grads.up, gate_up_grads),
-             LINK(mlp_grads.down, down_grads),
-             LINK(route.routing, routing),
-             LINK(plan_args.plan, plan),
-             LINK(plan_args.capacity, capacity),
-             LINK(tiles.plan, plan),
-             LINK(blocks.plan, plan),
-             LINK(dispatch.plan, plan),
-             LINK(gemm.plan, plan),
-             LINK(gemm.projection, down),
-             LINK(gemm_grads.projection, down_grads),
-             LINK(activate.activation, activation),
-             LINK(experts.experts, mlp),
-             LINK(experts.capacity, capacity),
-             LINK(experts_grads.experts, mlp_grads),
-             LINK(layer.router, router),
-             LINK(layer.routing, routing),
-             LINK(layer.experts, mlp),
-             LINK(layer.shared, mlp),
-             LINK(layer.shared_gate, router),
-             LINK(layer.capacity, capacity),
-             LINK(layer_grads.router, router_grads),
-             LINK(layer_grads.experts, mlp_grads),
-             LINK(layer_grads.shared, mlp_grads),
-             LINK(layer_grads.shared_gate, router_grads)};
+} links[] = {
+    LINK(mlp.gate_up, gate_up), LINK(mlp.up, gate_up), LINK(mlp.down, down),
+    LINK(mlp.activation, activation), LINK(mlp_grads.gate_up, gate_up_grads),
+    LINK(mlp_grads.up, gate_up_grads), LINK(mlp_grads.down, down_grads),
+    LINK(route.routing, routing), LINK(plan_args.plan, plan), LINK(plan_args.capacity, capacity),
+    LINK(tiles.plan, plan), LINK(blocks.plan, plan), LINK(dispatch.plan, plan),
+    LINK(gemm.plan, plan), LINK(gemm.projection, down), LINK(gemm_grads.projection, down_grads),
+    LINK(activate.activation, activation), LINK(experts.experts, mlp),
+    LINK(experts.capacity, capacity), LINK(experts_grads.experts, mlp_grads),
+    LINK(layer.router, router), LINK(layer.routing, routing), LINK(layer.experts, mlp),
+    LINK(layer.shared, mlp), LINK(layer.shared_gate, router), LINK(layer.capacity, capacity),
+    LINK(layer_grads.router, router_grads), LINK(layer_grads.experts, mlp_grads),
+    LINK(layer_grads.shared, mlp_grads), LINK(layer_grads.shared_gate, router_grads),
+};
+/* clang-format on */
+
+/* Nor can a size that claims more than there is. These are structs that lie end to end. */
+static void mend_sizes(void *structs, const void *valid, size_t bytes)
+{
+    for (size_t at = 0; at < bytes; at += *(const uint64_t *)((const char *)valid + at)) {
+        uint64_t *size = (uint64_t *)((char *)structs + at);
+        *size = *size > bytes - at && *size < 1 << 20 ? bytes - at : *size;
+    }
+}
 
 static void mend_pointers(const calls *valid)
 {
@@ -119,11 +139,7 @@ static void mend_pointers(const calls *valid)
         const void **pointer = (const void **)(bytes + links[i].at);
         *pointer = *pointer ? links[i].target : NULL;
     }
-    /* Nor can a size that claims more than there is. */
-    for (size_t at = 0; at < sizeof the; at += *(const uint64_t *)((const char *)valid + at)) {
-        uint64_t *size = (uint64_t *)(bytes + at);
-        *size = *size > sizeof the - at && *size < 1 << 20 ? sizeof the - at : *size;
-    }
+    mend_sizes(&the, valid, sizeof the);
     the.context.device = valid->context.device;
     the.context.measure = NULL;
     the.context.trace = NULL;
@@ -138,71 +154,153 @@ static uint64_t draw_value(input *in, bool *is_large)
     return shift < 64 ? (UINT64_C(1) << shift) + near : near;
 }
 
-/* Returns whether a length may now be so large that the call would take too long to run. */
-static bool edit(input *in, const calls *valid)
+static void edit_data(input *in)
 {
-    enum { WORDS = sizeof the / 8, TENSOR_WORDS = sizeof(moe_tensor) / 8 };
-    char *const bytes = (char *)&the;
+    const moe_tensor *const indices[] = {&unedited.experts.ids,      &unedited.plan.offsets,
+                                         &unedited.plan.row_to_slot, &unedited.plan.slot_to_row,
+                                         &unedited.plan.counts,      &unedited.route.logits};
+    int32_t *data = indices[draw(in, COUNT(indices))]->memory;
+    data += draw(in, 32);
+    *data = (int32_t)draw_value(in, &(bool){false});
+}
+
+/* Returns whether a length may now be so large that the call would take too long to run. */
+static bool edit(input *in, void *structs, const void *valid, size_t bytes)
+{
+    const size_t tensor_starts = (bytes - sizeof(moe_tensor)) / 8 + 1;
     bool is_large = false;
-    bool is_data = false;
-    const size_t kind = draw(in, 4);
-    if (kind == 0) {
-        const uint64_t value = draw_value(in, &is_large);
-        memcpy(bytes + 8 * draw(in, WORDS), &value, sizeof value);
-    } else if (kind == 1) {
-        const size_t at = 4 * draw(in, (size_t)2 * WORDS);
-        const uint32_t value = (uint32_t)draw_value(in, &is_large);
-        memcpy(bytes + at, &value, sizeof value);
-    } else if (kind == 2) { /* if both places hold tensors, this gives an optional one */
-        const size_t from = 8 * draw(in, WORDS - TENSOR_WORDS);
-        memcpy(bytes + 8 * draw(in, WORDS - TENSOR_WORDS), (const char *)valid + from,
-               sizeof(moe_tensor));
-    } else {
-        const moe_tensor *const indices[] = {&valid->experts.ids,      &valid->plan.offsets,
-                                             &valid->plan.row_to_slot, &valid->plan.slot_to_row,
-                                             &valid->plan.counts,      &valid->route.logits};
-        int32_t *data = indices[draw(in, COUNT(indices))]->memory;
-        data += draw(in, 32);
-        *data = (int32_t)draw_value(in, &is_data);
+    for (int i = 0; i < MOST_EDITS && in->next < in->end; i++) {
+        const size_t kind = draw(in, 4);
+        if (kind < 2) {
+            const size_t width = kind ? 4 : 8;
+            const uint64_t value = draw_value(in, &is_large);
+            memcpy((char *)structs + width * draw(in, bytes / width), &value, width);
+        } else if (kind == 2) { /* if both places hold tensors, this gives an optional one */
+            const char *from = (const char *)valid + 8 * draw(in, tensor_starts);
+            memcpy((char *)structs + 8 * draw(in, tensor_starts), from, sizeof(moe_tensor));
+        } else {
+            edit_data(in);
+        }
     }
     return is_large;
 }
 
-static void call_with_edits(input *in, call_kind kind)
+/* The new operands borrow the memory of inputs, which may overlap. */
+static void dress_gate_up(moe_dtype codes, int64_t rank)
 {
-    static calls valid;
+    moe_projection *p = &the.gate_up;
+    const int64_t *shape = p->weight.shape;
+    void *memory = p->weight.memory;
+    if (rank) {
+        p->lora_a = moe_tensor_3d(memory, p->weight.dtype, shape[0], rank, shape[2]);
+        p->lora_b = moe_tensor_3d(memory, p->weight.dtype, shape[0], shape[1], rank);
+    }
+    if (codes) {
+        p->weight.dtype = codes;
+        p->scales = codes == MOE_E2M1 ? moe_tensor_3d(memory, MOE_E8M0, shape[0], shape[1], 1)
+                                      : moe_tensor_3d(memory, MOE_F32, shape[0], 1, 1);
+        the.gate_up_grads.d_weight = (moe_tensor){0};
+    }
+}
+
+static void draw_calls(input *in)
+{
+    const moe_dtype codes = (const moe_dtype[]){0, 0, MOE_E2M1, MOE_E4M3}[draw(in, 4)];
     call_shape shape = {.tokens = (int64_t)draw(in, 12)};
-    shape.hidden = 1 + (int64_t)draw(in, 18);
+    shape.hidden = codes == MOE_E2M1 ? 32 : 1 + (int64_t)draw(in, 18);
     shape.width = 1 + (int64_t)draw(in, 9);
     shape.experts = 1 + (int64_t)draw(in, 6);
     shape.top_k = 1 + (int32_t)draw(in, 3);
     shape.dtype = (const moe_dtype[]){MOE_F32, MOE_BF16, MOE_F16}[draw(in, 3)];
     calls_reset_to(shape);
+    dress_gate_up(codes, (int64_t)draw(in, 3));
     the.context.device = devices[draw(in, FUSIONS)];
     the.context.threads = 1;
-    valid = the;
-    bool is_large = false;
-    for (int i = 0; i < MOST_EDITS && in->next < in->end; i++)
-        is_large |= edit(in, &valid);
-    mend_pointers(&valid);
+    unedited = the;
+}
 
-    moe_sizes sizes = {0};
-    the.context.measure = is_large ? &sizes : NULL;
-    const uint64_t before = calls_checksum();
+static uint64_t close_fence(bool only_measures)
+{
+    const uint64_t checksum = calls_checksum();
+    sizes = (moe_sizes){0};
+    the.context.measure = only_measures ? &sizes : NULL;
     ASAN_POISON_MEMORY_REGION(arena.memory, (size_t)arena.bytes);
-    const moe_status status = calls_make(kind);
+    return checksum;
+}
+
+static void judge(moe_status status, uint64_t checksum)
+{
     ASAN_UNPOISON_MEMORY_REGION(arena.memory, (size_t)arena.bytes);
-    if (sizes.workspace < 0 || sizes.saved < 0 || status > MOE_ERROR_UNSUPPORTED ||
-        (status != MOE_OK && calls_checksum() != before))
+    if (sizes.workspace < 0 || sizes.saved < 0 || status == MOE_ERROR_DEVICE ||
+        (status != MOE_OK && calls_checksum() != checksum))
         abort();
+}
+
+static void call_with_edits(input *in, call_kind kind)
+{
+    draw_calls(in);
+    const bool is_large = edit(in, &the, &unedited, sizeof the);
+    mend_pointers(&unedited);
+    const uint64_t checksum = close_fence(is_large);
+    judge(calls_make(kind), checksum);
+}
+
+static void exchange_with_edits(input *in)
+{
+    static int32_t placement[64];
+    struct {
+        moe_peers_args peers;
+        moe_exchange_plan_args plan;
+        moe_exchange_args trip;
+    } valid = {0}, own;
+    draw_calls(in);
+    const moe_experts_args *of = &the.experts;
+    const int32_t fixed = (int32_t)draw(in, 4);
+    valid.peers = (moe_peers_args){sizeof valid.peers,
+                                   NULL,
+                                   (int32_t)the.bias.bias.shape[0],
+                                   (int32_t)of->ids.shape[1],
+                                   (int32_t)of->x.shape[1],
+                                   of->x.dtype,
+                                   fixed};
+    valid.plan = (moe_exchange_plan_args){
+        sizeof valid.plan, of->ids, {0}, the.blocks.num_tokens_post_padded, of->saved};
+    valid.trip =
+        (moe_exchange_args){sizeof valid.trip, of->x, .rows = the.combine.rows, .saved = of->saved};
+    valid.trip.rows.shape[0] = fixed ? fixed : of->x.shape[0];
+    valid.trip.refused = fixed ? valid.plan.dropped : (moe_tensor){0};
+    own = valid;
+    const bool is_large = edit(in, &own, &valid, sizeof own);
+    mend_sizes(&own, &valid, sizeof own);
+    own.peers.placement = own.peers.placement && own.peers.experts <= 64 ? placement : NULL;
+
+    const moe_transport transport = {sizeof transport, 0, 1, .all_to_all = calls_copy_to_self};
+    moe_peers *peers = NULL;
+    moe_exchange *exchange = NULL;
+    if (moe_peers_open(&the.context, &transport, &own.peers, &peers) == MOE_OK &&
+        moe_exchange_open(peers, &exchange) == MOE_OK) {
+        /* Withdrawing takes memory in proportion to these. */
+        const bool is_costly =
+            is_large || (int64_t)own.peers.hidden + own.peers.top_k + own.peers.rows_per_peer > 200;
+        uint64_t checksum = close_fence(is_costly);
+        judge(moe_exchange_plan(exchange, &the.context, &own.plan), checksum);
+        checksum = close_fence(is_costly);
+        judge(moe_exchange_send(exchange, &the.context, &own.trip), checksum);
+        checksum = close_fence(is_costly);
+        judge(moe_exchange_return(exchange, &the.context, &own.trip), checksum);
+    }
+    moe_exchange_close(exchange);
+    moe_peers_close(peers);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
     input in = {data, data + size};
-    const size_t kind = draw(&in, CALL_KINDS + 1);
+    const size_t kind = draw(&in, CALL_KINDS + 2);
     if (kind == CALL_KINDS)
         open_by_name(&in);
+    else if (kind > CALL_KINDS)
+        exchange_with_edits(&in);
     else
         call_with_edits(&in, (call_kind)kind);
     return 0;

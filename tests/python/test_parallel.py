@@ -83,6 +83,15 @@ def steps():
             assert rows is None or not (parallel.dropped or parallel.refused.any())
 
 
+def live_tokens():
+    world = dist.group.WORLD
+    whole, tokens = problem((9, 8, 7, 6))
+    mine = {name: share(name, tensor, tokens, world) for name, tensor in whole.items()}
+    y = libmoe.experts(**mine, live_tokens=torch.tensor(4, device=own_device()), group=world)
+    assert_matches(y[:4], libmoe.experts(**whole)[tokens][:4], "y")
+    assert not y[4:].any()
+
+
 def overflow():
     size, rows, lost = dist.get_world_size(), 6, []
 
@@ -172,6 +181,7 @@ def mistakes():
 
 def everything():
     steps()
+    live_tokens()
     overflow()
     modules()
     mistakes()
@@ -215,6 +225,15 @@ def traffic():
 
 def test_traffic():
     ranks.run(traffic, 4)
+
+
+def compiled():
+    for group in (dist.group.WORLD, libmoe.ExpertParallel(dist.group.WORLD, rows_per_peer=21)):
+        check_step(group, (21, 9), wrap=partial(torch.compile, backend="aot_eager"))
+
+
+def test_compiled():
+    ranks.run(compiled, 2)
 
 
 def run_page():
