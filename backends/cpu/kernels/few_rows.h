@@ -9,6 +9,12 @@
 
 enum { FEW_ROWS = 4, FEW_COLUMNS = 4096, FEW_DEPTH = 4096, RUN_LINES = 128, STREAMS = 4 };
 
+/* A stream prefetches its next line into the second-level cache, unless its tier would rather look
+ * this many bytes ahead, into the first. */
+#ifndef TIER_NEAR_PREFETCH
+#define TIER_NEAR_PREFETCH 0
+#endif
+
 typedef struct few_state {
     _Alignas(CACHE_LINE) moe_real in[FEW_ROWS][FEW_DEPTH + 2 * LANES]; /* zeros follow each row */
     moe_real sums[FEW_ROWS][FEW_COLUMNS + LANES];
@@ -23,6 +29,7 @@ typedef struct weight_lines {
     int64_t step; /* in bytes */
     int64_t lines;
     int64_t length;
+    int64_t ahead; /* how far a stream prefetches, in bytes */
 } weight_lines;
 
 /* Streams take lines a quarter of the block apart, so that each reads on through memory. Past the
@@ -38,7 +45,8 @@ INLINE void load_streams(vec to[STREAMS], const char *const line[STREAMS], const
     UNROLL
     for (int s = 0; s < STREAMS; s++)
         if (is_whole) {
-            __builtin_prefetch(line[s] + from->step + first * host_bytes(dtype), 0, 2);
+            __builtin_prefetch(line[s] + from->ahead + first * host_bytes(dtype), 0,
+                               TIER_NEAR_PREFETCH ? 3 : 2);
             to[s] = vec_load_as(line[s], first, dtype);
         } else {
             moe_real lanes[LANES] = {0};
@@ -174,10 +182,12 @@ static void stream_part(few_state *state, const band *rows, const moe_tensor *we
                         const part *of, const depth_run *run)
 {
     const int along_depth = weight->stride[2] == 1;
-    const weight_lines from = {host_at3(weight, rows->expert, of->first, run->first),
-                               weight->stride[along_depth ? 1 : 2] * host_bytes(weight->dtype),
-                               along_depth ? of->count : run->count,
-                               along_depth ? run->count : of->count};
+    weight_lines from = {host_at3(weight, rows->expert, of->first, run->first),
+                         weight->stride[along_depth ? 1 : 2] * host_bytes(weight->dtype),
+                         along_depth ? of->count : run->count, along_depth ? run->count : of->count,
+                         0};
+    const int has_gaps = from.step != from.length * host_bytes(weight->dtype);
+    from.ahead = TIER_NEAR_PREFETCH && !has_gaps ? TIER_NEAR_PREFETCH : from.step;
     if (weight->dtype == MOE_BF16)
         stream_lines(rows->rows, MOE_BF16, along_depth, state, &from);
     else if (weight->dtype == MOE_F16)
