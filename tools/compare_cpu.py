@@ -116,9 +116,9 @@ def print_head(*cells: str) -> None:
 
 def train_table(options: argparse.Namespace) -> None:
     print_head("train", "T", "transformers' loop", "its `grouped_mm`", "libmoe", "speed-up")
-    for name, dtype in TYPES.items():
-        experts = Experts(32, 4, dtype)
-        for tokens in (512, 2048):
+    for name in options.types:
+        experts = Experts(32, 4, TYPES[name])
+        for tokens in options.tokens:
             batch = experts.batch(tokens)
             loop, grouped, ours = (partial(experts.train, n, *batch) for n in (*PEERS, "libmoe"))
             check(ours(), grouped())
@@ -215,6 +215,8 @@ def main() -> None:
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES), help="to train")
+    parser.add_argument("--tokens", nargs="+", type=int, default=[512, 2048], help="to train")
     parser.add_argument("--no-loop", action="store_true", help="skip training transformers' loop")
     options = parser.parse_args()
     torch.manual_seed(0)

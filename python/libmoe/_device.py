@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -14,6 +15,8 @@ from ._pages import prefer_huge_pages
 
 _GPU_BACKENDS = ("cuda", "hip", "corex")
 _ALIGNMENT = _C.MOE_BUFFER_ALIGNMENT
+_MOST_KEPT_BYTES = 16 << 20
+_thread = threading.local()
 
 
 def backend_for(device: torch.device) -> str:
@@ -63,6 +66,15 @@ class Device:
         start = -padded.data_ptr() % _ALIGNMENT
         return padded.new_empty(0).set_(padded.untyped_storage()[start : start + size])
 
+    def _borrow(self, size: int) -> Tensor:
+        """A CPU workspace. Each thread keeps a small one, as a new one would slow decoding."""
+        if size > _MOST_KEPT_BYTES:
+            return self.allocate(size)
+        kept: Tensor | None = getattr(_thread, "workspace", None)
+        if kept is None or kept.nbytes < size:
+            kept = _thread.workspace = self.allocate(size)
+        return kept
+
     def realign(self, buffer: Tensor) -> Tensor:
         """A saved buffer may come back from a hook, such as offloading, at any address."""
         if buffer.data_ptr() % _ALIGNMENT == 0:
@@ -82,9 +94,10 @@ class Device:
             stream, threads = torch._C._cuda_getCurrentRawStream(self.index), 0
         else:
             stream, threads = 0, torch.get_num_threads()
+        allocate = self.allocate if self.is_gpu or save else self._borrow
         return _C.run(
             entry, self.handle, args, outputs, grads, self.device,
-            stream, threads, flags | Device.flags, self.allocate, save,
+            stream, threads, flags | Device.flags, allocate, save,
         )  # fmt: skip
 
     def gemm_flags(self, dtype: torch.dtype) -> int:
