@@ -73,10 +73,11 @@ struct PanelCopier {
     Source source;
     Pack<T> held[Matrix::copies_async ? 1 : count];
 
-    __device__ void start(T *panel)
+    /* Starts one of a step's equal `parts`. They go in order. */
+    __device__ void start(T *panel, int part = 0, int parts = 1)
     {
 #pragma unroll
-        for (int i = 0; i < count; i++) {
+        for (int i = count * part / parts; i < count * (part + 1) / parts; i++) {
             bool exists;
             const T *from = source.find(i / Layout::spans, i % Layout::spans, &exists);
             if constexpr (Matrix::copies_async) {
@@ -87,7 +88,8 @@ struct PanelCopier {
                     assign(held + i, *reinterpret_cast<const Pack<T> *>(from));
             }
         }
-        source.advance();
+        if (part == parts - 1)
+            source.advance();
     }
 
     /* Without asynchronous copies, the packs wait in registers until now. */
@@ -146,11 +148,12 @@ struct MatrixTile {
         PanelCopier<Matrix, T, Right> right = {right_source, {}};
         typename Matrix::Fragment a[2][down], b[2][across];
 
-        const auto start = [&](T *stage) {
-            left.start(stage);
-            right.start(stage + LeftLayout::size);
+        const auto start = [&](T *stage, int part, int parts) {
+            left.start(stage, part, parts);
+            right.start(stage + LeftLayout::size, part, parts);
             if constexpr (Matrix::copies_async)
-                Matrix::commit();
+                if (part == parts - 1)
+                    Matrix::commit();
         };
         const auto load = [&](const T *stage, int slice, int set) {
 #pragma unroll
@@ -171,7 +174,7 @@ struct MatrixTile {
 
 #pragma unroll 1
         for (int step = 0; step < Shape::stages - 1; step++)
-            start(ring + step * stage_size);
+            start(ring + step * stage_size, 0, 1);
         if constexpr (Matrix::copies_async) {
             constexpr int last = (Shape::stages - 1) * stage_size;
             int reading = 0, writing = last;
@@ -180,18 +183,20 @@ struct MatrixTile {
             load(ring, 0, 0);
 #pragma unroll 1
             for (int step = 0; step < steps; step++) {
-                /* Fragments are loaded a slice ahead, so the last slice needs the next stage. */
+                /* Fragments are loaded a slice ahead, so the last slice needs the next stage.
+                 * Copies share their queue, and are spread out so as not to hold them up. */
 #pragma unroll
                 for (int slice = 0; slice < slices; slice++) {
                     if (slice == slices - 1) {
+                        start(ring + writing, slice, slices);
                         writing = reading;
                         reading = reading == last ? 0 : reading + stage_size;
                         Matrix::template wait<Shape::stages - 2>();
                         __syncthreads();
                     }
                     load(ring + reading, (slice + 1) % slices, (slice + 1) % 2);
-                    if (slice == 0)
-                        start(ring + writing);
+                    if (slice < slices - 1)
+                        start(ring + writing, slice, slices);
                     accumulate(slice % 2);
                 }
             }
@@ -203,7 +208,7 @@ struct MatrixTile {
                 left.finish(stage);
                 right.finish(stage + LeftLayout::size);
                 __syncthreads();
-                start(stage); /* the next step's, into registers */
+                start(stage, 0, 1); /* the next step's, into registers */
                 /* Rolled up, or the compiler loads more fragments than there are registers. */
 #pragma unroll 1
                 for (int slice = 0; slice < slices; slice++) {

@@ -114,3 +114,11 @@ def test_memory_of_a_qwen3_30b_layer(gpu):
     learners = [t for t in tensors.values() if t.requires_grad]
     _, _, held = measure(lambda: torch.autograd.grad(y, learners, y, retain_graph=True))
     assert held <= workspace
+
+
+def test_a_large_layer_repeats_step_after_step(gpu):
+    """Races between blocks need a full device and many tries to show."""
+    tensors = make_layer(gpu, torch.bfloat16, T=8192, H=2048, width=768, E=128, k=4)
+    want = train(layer, tensors)
+    for _ in range(200):
+        assert_same_bits(train(layer, tensors), want)
