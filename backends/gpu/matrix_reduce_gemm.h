@@ -19,7 +19,7 @@ struct RowSource {
     unsigned row;  /* the thread's first of the next step */
     int rows_left; /* from its first of this step on */
     const T *at[Layout::passes];
-    int next[Layout::passes]; /* slots; or rows, for an operand that lies at them */
+    unsigned slots[Layout::passes] = {}; /* of the next step, if the operand is gathered */
 
     __device__ RowSource(const RowMap &row_map, const ReduceOperand<T> &own, Span rows, int corner)
         : map(row_map), operand(own), column(corner + Layout::column(0)),
@@ -43,24 +43,32 @@ struct RowSource {
     }
 
   private:
+    __device__ bool is_gathered() const
+    {
+        return operand.at != MOE_AT_ROW && map.row_to_slot;
+    }
+
+    __device__ unsigned within_rows(unsigned index) const
+    {
+        return lesser<unsigned>(index, map.rows - 1);
+    }
+
     __device__ void look_up()
     {
 #pragma unroll
-        for (int pass = 0; pass < Layout::passes; pass++) {
-            next[pass] = int(lesser<unsigned>(row + pass * Layout::down, map.rows - 1));
-            if (operand.at != MOE_AT_ROW && map.row_to_slot)
-                next[pass] = map.row_to_slot[next[pass]];
-        }
-        row += Layout::height;
+        for (int pass = 0; pass < Layout::passes; pass++)
+            if (is_gathered())
+                slots[pass] = map.row_to_slot[within_rows(row + pass * Layout::down)];
     }
 
     __device__ void take_next()
     {
 #pragma unroll
         for (int pass = 0; pass < Layout::passes; pass++) {
-            const unsigned slot = clamp(next[pass], 0, map.rows - 1);
-            at[pass] = operand.vectors[operand.divisor.divide(slot)] + column;
+            const unsigned slot = is_gathered() ? slots[pass] : row + pass * Layout::down;
+            at[pass] = operand.vectors[operand.divisor.divide(within_rows(slot))] + column;
         }
+        row += Layout::height;
         look_up();
     }
 };

@@ -86,7 +86,8 @@ struct ReduceGemm {
     Floats out;           /* one expert's [M,N] */
     int64_t expert_bytes; /* from one of those to the next */
     bool accumulate;
-    bool packed; /* both operands are in whole chunks */
+    bool packed;    /* both operands are in whole chunks */
+    bool plain_out; /* the output is whole chunks of T, and is overwritten */
 };
 
 template <typename T>
@@ -110,7 +111,9 @@ moe_status run_reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc,
                             target,
                             target.stride[0] * size_of(target.dtype),
                             splits == 1 && desc.accumulate,
-                            in_whole_chunks(desc.left) && in_whole_chunks(desc.right)};
+                            in_whole_chunks(desc.left) && in_whole_chunks(desc.right),
+                            !desc.accumulate && target.dtype == desc.left.dtype &&
+                                in_whole_chunks(target)};
     params.out.stride[0] = target.stride[1];
     params.out.stride[1] = target.stride[2];
     const moe_status status =
@@ -153,8 +156,18 @@ struct ReduceTile {
         out.data = static_cast<char *>(out.data) +
                    (int64_t(blockIdx.y) * p.map.experts + expert) * p.expert_bytes;
         end = count > 0 ? lesser(end, p.left.width - top) : 0;
+        const auto sums_of = [&](int i) {
+            return load_chunk<true>(staged + (i - first) * stride + in_tile, chunk_size);
+        };
+        if (p.plain_out) {
+            T *const corner = static_cast<T *>(out.data) + top * out.stride[0] + column;
+#pragma unroll 4
+            for (int i = first + threadIdx.x / across; i < end; i += Threads / across)
+                store_chunk<true>(corner + i * out.stride[0], count, sums_of(i));
+            return;
+        }
         for (int i = first + threadIdx.x / across; i < end; i += Threads / across) {
-            auto sums = load_chunk<true>(staged + (i - first) * stride + in_tile, chunk_size);
+            auto sums = sums_of(i);
             if (p.accumulate)
                 sums.add(load_chunk<Real<T>>(out, top + i, column, count));
             store_chunk(out, top + i, column, count, sums);

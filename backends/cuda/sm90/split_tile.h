@@ -121,14 +121,14 @@ struct Product {
     template <bool a_along_depth, bool b_along_depth>
     __device__ void multiply(int steps, int lines, bool exact) const
     {
-        if (warpgroup >= 0) {
-            float sums[tile / 2] = {};
-            if (warpgroup * box < lines)
-                add_steps<!a_along_depth, !b_along_depth>(steps, exact, sums);
-            else
-                skip_steps(steps);
+        float sums[tile / 2] = {};
+        if (warpgroup >= 0 && warpgroup * box < lines)
+            add_steps<!a_along_depth, !b_along_depth>(steps, exact, sums);
+        else if (warpgroup >= 0)
+            skip_steps(steps);
+        __syncthreads(); /* the panels are about to be overwritten */
+        if (warpgroup >= 0)
             stage(sums);
-        }
         __syncthreads();
     }
 
@@ -208,7 +208,6 @@ struct Product {
 
     __device__ void stage(const float (&sums)[tile / 2]) const
     {
-        asm volatile("bar.sync 1, 256;" ::: "memory"); /* the panels are about to be overwritten */
         const int lane = threadIdx.x % 32;
         float *corner =
             shared.staged + ((threadIdx.x / 32 - 4) * 16 + lane / 4) * staged_stride + lane % 4 * 2;
