@@ -109,3 +109,27 @@ def test_refusals(device):
     ]:
         with pytest.raises(ValueError, match=complaint):
             libmoe.grouped_linear(x, weight, offsets)
+
+
+def test_a_gpu_widens_a_few_experts_at_a_time(gpu):
+    experts, width, tokens = 100, 2048, 2048
+    drawn = [mxfp4(1, outputs, width, gpu) for outputs in (2 * width, width)]
+    factors = torch.arange(experts, dtype=torch.uint8, device=gpu)[:, None, None] % 3
+    packed = [
+        libmoe.Mxfp4(codes.blocks.expand(experts, -1, -1, -1), codes.scales - 3 - factors)
+        for codes, _ in drawn
+    ]
+    plain = [values.half() * 0.5 ** (3 + factors).half() for _, values in drawn]
+    x = normal(tokens, width, device=gpu, dtype=torch.float16)
+    ids, weights = reference.random_ids(tokens, experts, 2, gpu), normal(tokens, 2, device=gpu)
+
+    def step(gate_up, down):
+        torch.cuda.reset_peak_memory_stats()
+        y = libmoe.experts(x, ids, weights, gate_up, down)
+        results = [y, *torch.autograd.grad(y, (x, weights), x.detach())]
+        return [result.cpu() for result in results], torch.cuda.max_memory_allocated()
+
+    (want, base), (got, peak) = step(*plain), step(*packed)
+    assert peak - base <= 260 << 20 < plain[1].nbytes
+    for ours, theirs in zip(got, want, strict=True):
+        assert_near(ours, theirs, 1e-3)
