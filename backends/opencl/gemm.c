@@ -62,7 +62,7 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
            TENSOR(*biases), TENSOR(addend), TENSOR(desc->scale), TENSOR(out), INT(desc->in_at),
            INT(desc->out_at), INT(along_depth),
            INT(in_quads(&desc->in, 1) && (is_coded || in_quads(weight, along_depth ? 2 : 1))),
-           is_coded ? TENSOR(scaling->scales) : (argument){ARGUMENT_END}, INT(scaling->block_out),
+           is_coded ? TENSOR(scaling->scales) : (argument){0}, INT(scaling->block_out),
            INT(scaling->block_in));
 }
 

@@ -33,7 +33,8 @@ def adapted(gate_up, down):
 
 def merged(gate_up, down):
     def run(a1, b1, a2, b2, **rest):
-        return reference.experts(gate_up=gate_up + 2 * b1 @ a1, down=down + b2 @ a2, **rest)
+        first, last = gate_up + 2 * b1 @ a1, down + b2 @ a2
+        return reference.experts(gate_up=first, down=last, storage=torch.float16, **rest)
 
     return run
 
@@ -50,7 +51,9 @@ def test_experts_train_through_frozen_codes(device, draw, tokens, dtype):
         return
     assert_same_function(
         lambda **rest: libmoe.experts(gate_up=gate_up, down=down, **rest),
-        lambda **rest: reference.experts(gate_up=first.double(), down=last.double(), **rest),
+        lambda **rest: reference.experts(
+            gate_up=first.double(), down=last.double(), storage=dtype, **rest
+        ),
         tensors,
         BOUNDS[dtype],
     )
