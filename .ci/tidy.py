@@ -9,9 +9,11 @@ from pathlib import Path
 
 
 def main(build: Path) -> int:
-    # A file that several targets compile would otherwise be checked once for each.
+    # A file that several targets compile would otherwise be checked once for each. Generated ones
+    # do not exist yet.
     database = build / "compile_commands.json"
-    commands = {entry["file"]: entry for entry in json.loads(database.read_text())}
+    entries = json.loads(database.read_text())
+    commands = {entry["file"]: entry for entry in entries if Path(entry["file"]).exists()}
     database.write_text(json.dumps(list(commands.values())))
 
     def passes(file: str) -> bool:

@@ -96,8 +96,8 @@ MOE_MATHS moe_real moe_score_value(int score, moe_real z, moe_real *slope)
 /* Whether (a, a_id) ranks before (b, b_id): NaN first, then larger, then the lower id. */
 MOE_MATHS int moe_ranks_before(moe_real a, int a_id, moe_real b, int b_id)
 {
-    const int a_nan = a != a;
-    const int b_nan = b != b;
+    const int a_nan = a != a; /* NOLINT(misc-redundant-expression) */
+    const int b_nan = b != b; /* NOLINT(misc-redundant-expression) */
     if (a_nan != b_nan)
         return a_nan;
     return a > b || (!(a < b) && a_id < b_id);

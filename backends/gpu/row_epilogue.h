@@ -83,7 +83,7 @@ struct RowEpilogue {
 #pragma unroll 2
         for (int i = first + threadIdx.x / across; i < end; i += Threads / across) {
             const Chunk<R> v = sums(s, i).times(list.scale[i]);
-            if (sizeof(T) == 2 && p.real_out)
+            if (sizeof(T) == 2 && p.real_out) /* NOLINT(bugprone-branch-clone): R may be T */
                 store_chunk<Packed>(out_row<R>(i) + s.column, s.count, v);
             else
                 store_chunk<Packed>(out_row<T>(i) + s.column, s.count, v);

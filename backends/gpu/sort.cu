@@ -25,7 +25,7 @@ struct Run {
     static constexpr int in_flight = 4;
     const Params &p;
     unsigned start, end, live_slots;
-    int held[in_flight];
+    int held[in_flight] = {};
 
     __device__ explicit Run(const Params &params)
         : p(params), start(blockIdx.x * p.run + warp_in_block() * (p.run / (threads / warp))),

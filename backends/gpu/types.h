@@ -18,7 +18,7 @@ struct bf16 {
 template <typename A, typename B>
 constexpr bool is_same = false;
 template <typename A>
-constexpr bool is_same<A, A> = true;
+constexpr bool is_same<A, A> = true; /* NOLINT(misc-definitions-in-headers): it is a template */
 
 template <typename T>
 struct RealOf {

@@ -122,7 +122,7 @@ static void expect_nan_only_in(check *c, operand got, int64_t index)
     if (count_nan(got.host) != own.rows * own.columns ||
         count_nan(ref_select(got.host, index)) != own.rows * own.columns)
         check_fail(c, "%s has %lld NaN, not just the %lld of row %lld", got.name,
-                   (long long)count_nan(got.host), (long long)(own.rows * own.columns),
+                   (long long)count_nan(got.host), (long long)own.rows * own.columns,
                    (long long)index);
 }
 
