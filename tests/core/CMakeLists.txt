@@ -42,5 +42,5 @@ if(CMAKE_C_COMPILER_ID STREQUAL "Clang" AND CMAKE_C_FLAGS MATCHES "sanitize=addr
   target_compile_definitions(fuzz PRIVATE MOE_VERSION_TEXT="${PROJECT_VERSION}" _DEFAULT_SOURCE)
   target_compile_options(fuzz PRIVATE -fsanitize=fuzzer)
   target_link_libraries(fuzz PRIVATE core_calls -fsanitize=fuzzer ${MOE_LINK_FLAGS})
-  add_test(NAME core.fuzz COMMAND fuzz -seed=1 -runs=100000 -max_len=80 -len_control=0 -timeout=60)
+  add_test(NAME core.fuzz COMMAND fuzz -seed=1 -runs=100000 -max_len=32 -len_control=0 -timeout=60)
 endif()

@@ -12,7 +12,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FUSIONS = MOE_FUSE_NOTHING + 1, MOST_EDITS = 12 };
+enum { FUSIONS = MOE_FUSE_NOTHING + 1, MOST_EDITS = 4, MOST_STRUCTS = 40 };
 
 static moe_device *devices[FUSIONS];
 static moe_buffer arena;
@@ -65,26 +65,6 @@ static int32_t can_address(void *device, void *memory, int64_t offset, int64_t b
         return 0;
     ASAN_UNPOISON_MEMORY_REGION((char *)arena.memory + start, (size_t)bytes);
     return 1;
-}
-
-int LLVMFuzzerInitialize(const int *count, char ***arguments)
-{
-    (void)count, (void)arguments;
-    static moe_driver fenced;
-    fenced = moe_driver_cpu_v1;
-    fenced.name = "fenced";
-    fenced.allocate = allocate;
-    fenced.free = release;
-    fenced.can_address = can_address;
-    if (moe_driver_register(&fenced) != MOE_OK || calls_open(NULL))
-        abort();
-    for (moe_fusion fusion = 0; fusion < FUSIONS; fusion++) {
-        const moe_device_options options = {sizeof options, .fusion = fusion};
-        if (moe_device_open("fenced", &options, &devices[fusion]) != MOE_OK)
-            abort();
-    }
-    arena = calls_arena();
-    return 0;
 }
 
 static void open_by_name(input *in)
@@ -164,22 +144,35 @@ static void edit_data(input *in)
     *data = (int32_t)draw_value(in, &(bool){false});
 }
 
+/* A struct and then a place in it, so that a mutation which keeps the first stays nearby. */
+static size_t draw_place(input *in, const char *valid, size_t bytes, size_t width)
+{
+    size_t at = 0;
+    for (size_t skips = draw(in, MOST_STRUCTS); skips > 0; skips--)
+        at = (at + *(const uint64_t *)(valid + at)) % bytes;
+    return at + width * draw(in, *(const uint64_t *)(valid + at) / width);
+}
+
 /* Returns whether a length may now be so large that the call would take too long to run. */
 static bool edit(input *in, void *structs, const void *valid, size_t bytes)
 {
-    const size_t tensor_starts = (bytes - sizeof(moe_tensor)) / 8 + 1;
+    enum { NUDGE, SET_WORD, SET_HALF, COPY_TENSOR, SET_DATA, KINDS };
     bool is_large = false;
     for (int i = 0; i < MOST_EDITS && in->next < in->end; i++) {
-        const size_t kind = draw(in, 4);
-        if (kind < 2) {
-            const size_t width = kind ? 4 : 8;
-            const uint64_t value = draw_value(in, &is_large);
-            memcpy((char *)structs + width * draw(in, bytes / width), &value, width);
-        } else if (kind == 2) { /* if both places hold tensors, this gives an optional one */
-            const char *from = (const char *)valid + 8 * draw(in, tensor_starts);
-            memcpy((char *)structs + 8 * draw(in, tensor_starts), from, sizeof(moe_tensor));
-        } else {
+        const size_t kind = draw(in, KINDS);
+        const size_t width = kind == SET_HALF ? 4 : 8;
+        const size_t at = draw_place(in, valid, bytes, width);
+        char *to = (char *)structs + at;
+        if (kind == NUDGE) {
+            *(uint64_t *)to += draw(in, 2) ? 1 : UINT64_MAX;
+        } else if (kind == COPY_TENSOR) { /* if both places hold one, this gives an optional one */
+            const size_t from = draw_place(in, valid, bytes, width);
+            if ((at > from ? at : from) + sizeof(moe_tensor) <= bytes)
+                memcpy(to, (const char *)valid + from, sizeof(moe_tensor));
+        } else if (kind == SET_DATA) {
             edit_data(in);
+        } else {
+            memcpy(to, &(uint64_t){draw_value(in, &is_large)}, width);
         }
     }
     return is_large;
@@ -291,6 +284,46 @@ static void exchange_with_edits(input *in)
     }
     moe_exchange_close(exchange);
     moe_peers_close(peers);
+}
+
+/* Being off by one is the likeliest mistake, and too rare among random edits. */
+static void nudge_every_word(void)
+{
+    for (call_kind kind = ROUTE; kind < CALL_KINDS; kind++)
+        for (size_t at = 0; at < 2 * sizeof the; at += 8) {
+            uint64_t *word = (uint64_t *)((char *)&the + at % sizeof the);
+            if (at > 0 && *(uint64_t *)((char *)&unedited + at % sizeof the) == 0)
+                continue;
+            calls_reset();
+            the.context.device = devices[MOE_FUSE_ALL];
+            the.context.threads = 1;
+            unedited = the;
+            *word += at < sizeof the ? 1 : UINT64_MAX;
+            mend_pointers(&unedited);
+            const uint64_t checksum = close_fence(false);
+            judge(calls_make(kind), checksum);
+        }
+}
+
+int LLVMFuzzerInitialize(const int *count, char ***arguments)
+{
+    (void)count, (void)arguments;
+    static moe_driver fenced;
+    fenced = moe_driver_cpu_v1;
+    fenced.name = "fenced";
+    fenced.allocate = allocate;
+    fenced.free = release;
+    fenced.can_address = can_address;
+    if (moe_driver_register(&fenced) != MOE_OK || calls_open(NULL))
+        abort();
+    for (moe_fusion fusion = 0; fusion < FUSIONS; fusion++) {
+        const moe_device_options options = {sizeof options, .fusion = fusion};
+        if (moe_device_open("fenced", &options, &devices[fusion]) != MOE_OK)
+            abort();
+    }
+    arena = calls_arena();
+    nudge_every_word();
+    return 0;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
