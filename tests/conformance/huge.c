@@ -119,7 +119,9 @@ static void far_gemm(check *c)
 /* Copies a packed operand to or from a dense tensor, from its entry `first` on. */
 static void copy_at(check *c, operand packed, moe_tensor dense, int64_t first, bool to_dense)
 {
-    copy_entries(c, packed, ref_slice(dense, 0, first, packed.host.shape[0], 1), to_dense);
+    const moe_tensor place = ref_slice(dense, 0, first, 1, 1);
+    packed.host.stride[0] *= packed.host.shape[0]; /* all of it, as one entry */
+    copy_entries(c, packed, place, to_dense);
 }
 
 static moe_tensor bare_matrix(check *c, int64_t rows, int64_t columns)
