@@ -1,4 +1,4 @@
-/* What the module's two sets of functions share. */
+/* What the module's sets of functions share. */
 #ifndef MOE_PYTHON_MODULE_H
 #define MOE_PYTHON_MODULE_H
 
@@ -10,5 +10,6 @@ PyObject *raise_status(moe_status status);
 moe_device *device_read(PyObject *handle);
 
 extern PyMethodDef parallel_methods[];
+extern PyMethodDef route_methods[];
 
 #endif

@@ -43,6 +43,23 @@ def run(
 ) -> torch.Tensor | None:
     """Makes the call with a new workspace. With `save`, returns a new `saved` buffer."""
 
+def route_options(entry: Entry, fields: Mapping[str, object], /) -> bytes:
+    """The routing of `moe_route_forward`, and the types of its outputs."""
+
+def route(
+    handle: Handle,
+    device: torch.device,
+    stream: int,
+    threads: int,
+    options: bytes,
+    logits: torch.Tensor,
+    bias: torch.Tensor | None,
+    weights: int,
+    ids: int,
+    /,
+) -> bool:
+    """Routes into dense outputs at these addresses, with no workspace. False if that is refused."""
+
 def open_peers(
     handle: Handle,
     stream: int,

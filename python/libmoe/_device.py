@@ -81,6 +81,11 @@ class Device:
             return buffer
         return self.allocate(buffer.numel()).copy_(buffer)
 
+    def stream_and_threads(self) -> tuple[int, int]:
+        if self.is_gpu:
+            return torch._C._cuda_getCurrentRawStream(self.index), 0
+        return 0, torch.get_num_threads()
+
     def run(
         self,
         entry: _C.Entry,
@@ -90,10 +95,7 @@ class Device:
         flags: int = 0,
         save: bool = False,
     ) -> Tensor | None:
-        if self.is_gpu:
-            stream, threads = torch._C._cuda_getCurrentRawStream(self.index), 0
-        else:
-            stream, threads = 0, torch.get_num_threads()
+        stream, threads = self.stream_and_threads()
         allocate = self.allocate if self.is_gpu or save else self._borrow
         return _C.run(
             entry, self.handle, args, outputs, grads, self.device,

@@ -1,7 +1,7 @@
 """Routing, the load-balancing losses and the selection bias's update."""
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -75,19 +75,42 @@ _route = Operator(
 )
 
 
-_remembered_routing = functools.lru_cache(maxsize=64, typed=True)(make_routing)
+@functools.lru_cache(maxsize=64)
+def _options(dtype: torch.dtype, id_dtype: torch.dtype, *routing: Any) -> bytes:
+    weights, ids = (torch.empty(0, dtype=kind, device="meta") for kind in (dtype, id_dtype))
+    fields = {"routing": make_routing(*routing), "weights": weights, "ids": ids}
+    return _C.route_options(_route.entry, fields)
 
 
 def _route_directly(
-    logits: Tensor, routing: Routing, dtype: torch.dtype, id_dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """Routing a few tokens takes a GPU less time than `_route` spends in Python."""
-    device, tokens = logits.device, logits.shape[0]
-    weights = torch.empty(tokens, routing.top_k, dtype=dtype, device=device)
-    ids = torch.empty(tokens, routing.top_k, dtype=id_dtype, device=device)
-    fields = {"logits": logits, "routing": routing}
-    _device.find(device, "logits").run(_route.entry, fields, {"weights": weights, "ids": ids})
-    return weights, ids
+    logits: Tensor,
+    bias: Tensor | None,
+    k: int,
+    dtype: torch.dtype,
+    id_dtype: torch.dtype,
+    options: bytes,
+) -> tuple[Tensor, Tensor] | None:
+    """Routing a few tokens takes a GPU less time than `_route` spends in Python.
+
+    None leaves the call to `_route`, which converts operands, finds a workspace, or raises.
+    """
+    place, tokens = logits.device, logits.shape[0]
+    device = _device.find(place, "logits")
+    weights = torch.empty(tokens, k, dtype=dtype, device=place)
+    ids = torch.empty_like(weights, dtype=id_dtype)
+    stream, threads = device.stream_and_threads()
+    is_done = _C.route(
+        device.handle,
+        place,
+        stream,
+        threads,
+        options,
+        logits,
+        bias,
+        weights.data_ptr(),
+        ids.data_ptr(),
+    )
+    return (weights, ids) if is_done else None
 
 
 def route(
@@ -114,15 +137,22 @@ def route(
     `live_tokens`, a count on the device, get id -1 and weight 0. The weights are fp32 (fp64 for
     fp64), unless `dtype` is the logits' type.
     """
+    is_plain = ids is None and live_tokens is None and not needs_dispatcher(logits)
+    if is_plain and logits.ndim == 2 and not logits.requires_grad:
+        dtype = dtype or real_dtype(logits.dtype)
+        options = _options(
+            dtype, id_dtype, k, score, renormalize, scale, None,
+            groups, keep_groups, group_score, order, None,
+        )  # fmt: skip
+        if routed := _route_directly(logits, bias, k, dtype, id_dtype, options):
+            return routed
+
     flat = vectors("logits", logits)
-    dtype = real_dtype(flat.dtype) if dtype is None else dtype
-    options = (k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, ids)
-    if needs_dispatcher(flat) or flat.requires_grad or live_tokens is not None:
-        args = _RouteArgs(flat, indices(live_tokens), make_routing(*options), dtype, id_dtype)
-        weights, chosen = _route(args)
-    else:
-        make = _remembered_routing if bias is None and ids is None else make_routing
-        weights, chosen = _route_directly(flat, make(*options), dtype, id_dtype)
+    routing = make_routing(
+        k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, ids
+    )
+    dtype = dtype or real_dtype(flat.dtype)
+    weights, chosen = _route(_RouteArgs(flat, indices(live_tokens), routing, dtype, id_dtype))
     if flat is logits:
         return weights, chosen
     return restore(weights, logits), restore(chosen, logits)

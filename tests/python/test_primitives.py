@@ -113,3 +113,21 @@ def test_update_bias(device):
     bias = torch.ones(3, device=device)
     libmoe.update_bias(bias, torch.tensor([1, 4, 7], device=device), 0.25)
     assert bias.tolist() == [1.25, 1, 0.75]
+
+
+@pytest.mark.parametrize("experts", [64, 5000])
+def test_route_gives_the_same_bits_with_no_graph(device, experts):
+    """Without autograd it takes a shorter way, which must hand on what it cannot do."""
+    logits = normal(5, 2 * experts, device=device, dtype=torch.bfloat16)
+    bias = torch.randn(2 * experts, device=device)
+    for view, options in [
+        (logits, {"dtype": torch.bfloat16, "id_dtype": torch.int32, "scale": 2.5}),
+        (
+            logits[:, :experts],
+            {"score": "sigmoid", "bias": bias[:experts], "groups": 8, "keep_groups": 2},
+        ),
+        (logits[:, ::2], {"renormalize": False, "order": "id"}),
+        (logits, {"bias": bias.half()}),
+    ]:
+        got, want = (libmoe.route(z, 4, **options) for z in (view.detach(), view))
+        torch.testing.assert_close(got, want, rtol=0, atol=0)
