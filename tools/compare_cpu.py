@@ -24,7 +24,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import libmoe
 
-HIDDEN, WIDTH = 2048, 768
+HIDDEN, WIDTH, LAYERS = 2048, 768, 8
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 PEERS = ("eager", "grouped_mm")
 is_single_threaded = False
@@ -174,12 +174,18 @@ def decode_table(options: argparse.Namespace) -> None:
         start = other.data_ptr() + (next(starts) << 20)
         ceilings.read_memory(torch.get_num_threads(), start, megabytes)
 
+    def repeat(call: Callable[[], None]) -> None:
+        """As a model's layers are. A lone call would pay for waking the last one's threads."""
+        for _ in range(LAYERS):
+            call()
+
     other = experts.gate_up.detach().clone()
     for layout in ("[E,out,in]", "[E,in,out]"):
         batch = experts.batch(1)
         check(experts.infer("libmoe", *batch), experts.infer("grouped_mm", *batch))
         calls = (partial(decode, name) for name in (*PEERS, "libmoe"))
-        *times, floor = in_turns(8 * options.rounds + 1, *calls, read)
+        runs = (partial(repeat, call) for call in (*calls, read))
+        *times, floor = (t / LAYERS for t in in_turns(2 * options.rounds + 1, *runs))
         reading = f"{floor * 1e3:.2f} ms, {(megabytes << 20) / floor / 1e9:.0f} GB/s"
         print_row(layout, *(f"{t * 1e3:.2f} ms" for t in times), reading, f"{floor / times[2]:.0%}")
         for weight in (experts.gate_up, experts.down) if layout == "[E,out,in]" else ():
