@@ -105,7 +105,11 @@ __global__ void __launch_bounds__((MatrixTile<Matrix, Shape, T>::threads))
             for (int pass = 0; pass < InLayout::passes; pass++)
                 in.at[pass] = p.in[list.in[lesser(InLayout::row(pass), tile.count - 1)]] +
                               segment * p.depth + InLayout::column(0);
-            product.multiply(p.depth, in, weight_source<WeightLayout>(p, tile, segment));
+            const auto weights = weight_source<WeightLayout>(p, tile, segment);
+            if (Product::can_halve && tile.count <= Shape::rows / 2)
+                product.template multiply<ceil_div(Product::down, 2)>(p.depth, in, weights);
+            else
+                product.multiply(p.depth, in, weights);
         }
         product.drain(tile.count, [&](const float *staged, int stride, int first, int end) {
             RowEpilogue<T, Gate, Shape::rows, Shape::columns, Product::threads, true>{

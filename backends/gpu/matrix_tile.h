@@ -135,8 +135,11 @@ struct MatrixTile {
 
     float sums[down][across][own] = {};
 
-    /* Adds the product of two Sources over `depth`. */
-    template <typename Left, typename Right>
+    /* Whether the first half of every warp's squares make up the tile's upper half. */
+    static constexpr bool can_halve = Matrix::copies_async && down >= 4;
+
+    /* Adds the product of two Sources over `depth`, to the first `used` rows of squares. */
+    template <int used = down, typename Left, typename Right>
     __device__ void multiply(int depth, const Left &left_source, const Right &right_source)
     {
         using LeftLayout = typename Left::Layout;
@@ -146,7 +149,7 @@ struct MatrixTile {
         T *const ring = reinterpret_cast<T *>(port::shared_memory());
         PanelCopier<Matrix, T, Left> left = {left_source, {}};
         PanelCopier<Matrix, T, Right> right = {right_source, {}};
-        typename Matrix::Fragment a[2][down], b[2][across];
+        typename Matrix::Fragment a[2][used], b[2][across];
 
         const auto start = [&](T *stage, int part, int parts) {
             left.start(stage, part, parts);
@@ -157,7 +160,7 @@ struct MatrixTile {
         };
         const auto load = [&](const T *stage, int slice, int set) {
 #pragma unroll
-            for (int i = 0; i < down; i++)
+            for (int i = 0; i < used; i++)
                 a[set][i] = Matrix::template load<LeftLayout, true>(stage, top(i), slice * 16);
 #pragma unroll
             for (int j = 0; j < across; j++)
@@ -167,7 +170,7 @@ struct MatrixTile {
 
         const auto accumulate = [&](int set) {
 #pragma unroll
-            for (int i = 0; i < down * across; i++)
+            for (int i = 0; i < used * across; i++)
                 Matrix::template multiply<T>(sums[i / across][i % across], a[set][i / across],
                                              b[set][i % across]);
         };
@@ -248,7 +251,8 @@ struct MatrixTile {
     /* The first row of the warp's i-th squares, and the first column of its j-th. */
     __device__ static int top(int i)
     {
-        return (threadIdx.x / Matrix::lanes / Shape::warps_across * down + i) * 16;
+        const int level = threadIdx.x / Matrix::lanes / Shape::warps_across;
+        return (can_halve ? i * Shape::warps_down + level : level * down + i) * 16;
     }
 
     __device__ static int side(int j)
