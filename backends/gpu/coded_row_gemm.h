@@ -39,16 +39,22 @@ struct CodedRowGemm : RowGemm<T, Act> {
 };
 
 /* Which kernel runs, and so a token's bits, depends on the batch. */
-inline bool coded_tiles_accept(const moe_row_gemm_desc &desc)
+inline bool coded_tiles_can_run(const moe_row_gemm_desc &desc)
 {
     moe_row_gemm_desc plain = desc;
     plain.head.extras &= ~uint32_t(MOE_EXTRA_QUANTISED);
     plain.weight.dtype = desc.in.dtype;
     return (desc.head.extras & MOE_EXTRA_QUANTISED) && !desc.scaling.is_transposed &&
            !(desc.head.flags & MOE_BATCH_INVARIANT) && size_of(desc.in.dtype) == 2 &&
-           desc.map.rows <= int64_t(desc.map.experts) * most_coded_rows && tiles_accept(plain) &&
+           tiles_accept(plain) &&
            (!present(desc.weight2) ||
             desc.scaling2.scales.stride[2] == desc.scaling.scales.stride[2]);
+}
+
+inline bool coded_tiles_accept(const moe_row_gemm_desc &desc)
+{
+    return coded_tiles_can_run(desc) &&
+           desc.map.rows <= int64_t(desc.map.experts) * most_coded_rows;
 }
 
 } // namespace moe

@@ -130,7 +130,9 @@ bool query_row_gemm(const Device &device, const moe_row_gemm_desc &desc, moe_ans
     if (is_better_split(device, desc) ||
         (!ask_port(port_row_gemms(), device, desc, answer) && port_takes_simpler(device, desc)))
         return false;
-    return ask_portable(*portable_for(desc), device, desc, answer);
+    /* The portable decoding kernel can stand in for a port's at any number of rows. */
+    return ask_portable(*portable_for(desc), device, desc, answer) ||
+           (answer->kernel && (desc.head.extras & MOE_EXTRA_QUANTISED));
 }
 
 bool query_reduce_gemm(const Device &device, const moe_reduce_gemm_desc &desc, moe_answer *answer)

@@ -18,6 +18,7 @@ namespace moe::sm90
 {
 
 constexpr int block_threads = 384;
+constexpr int thread_registers = 168; /* until the warpgroups share them out */
 constexpr int loader_warps = 4;
 constexpr int loader_threads = 32 * loader_warps;
 constexpr int multiplier_warps = 8;
@@ -36,6 +37,7 @@ struct Shared {
     int4 notice[stages];
     uint64_t full[stages];
     uint64_t empty[stages];
+    uint64_t landed[stages][loader_warps]; /* for decoder.h */
 };
 
 /* Swizzled boxes start on 1024 bytes, which dynamic shared memory does when a kernel has no other.
@@ -165,7 +167,7 @@ struct Share {
 /* Runs `load(warp)` on the first warpgroup, and `multiply(warp)` on warps 0 to 7 of the other two.
  * A stage is full once each loading warp has announced its boxes and, if the loader `copies`, all
  * its threads have copied. */
-template <typename Load, typename Multiply>
+template <int loader_registers = 56, typename Load, typename Multiply>
 __device__ inline void run_block(bool copies, Load load, Multiply multiply)
 {
     if (threadIdx.x < stages) {
@@ -173,16 +175,18 @@ __device__ inline void run_block(bool copies, Load load, Multiply multiply)
         barrier_init(shared_address(shared.full + threadIdx.x),
                      loader_warps + (copies ? loader_threads : 0));
         barrier_init(shared_address(shared.empty + threadIdx.x), cluster_size * multiplier_warps);
+        for (const uint64_t &landed : shared.landed[threadIdx.x])
+            barrier_init(shared_address(&landed), 1);
         publish_barriers();
     }
     sync_cluster();
     port::enter_kernel();
     const int warp = uniform(threadIdx.x / 32);
     if (warp < loader_warps) {
-        give_up_registers<56>();
+        give_up_registers<loader_registers>();
         load(warp);
     } else {
-        take_registers<224>();
+        take_registers<(thread_registers * 3 - loader_registers) / 2>();
         multiply(warp - loader_warps);
     }
 }

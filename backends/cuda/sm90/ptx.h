@@ -47,6 +47,14 @@ __device__ inline void give_up_registers()
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(count));
 }
 
+/* Two codes as a pair of fp16, which holds them exactly. */
+__device__ inline uint32_t e4m3_as_f16(uint16_t codes)
+{
+    uint32_t pair;
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+    return pair;
+}
+
 /* ---- Barriers -------------------------------------------------------------------------------- */
 
 /* Orders no memory but what publish_barriers has. */
@@ -140,6 +148,12 @@ __device__ inline void prefetch_map(const CUtensorMap &map)
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
+__device__ inline void prefetch_box(const CUtensorMap &map, int inner, int outer, int expert)
+{
+    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
+                 "r"(inner), "r"(outer), "r"(expert));
+}
+
 /* Loads a box, whose parts outside the tensor are zeros. */
 __device__ inline void load_box(uint32_t to, const CUtensorMap &map, int inner, int outer,
                                 int expert, uint32_t barrier)
@@ -212,6 +226,14 @@ __device__ inline Pack<T> load_shared_pack(uint32_t address)
                  : "r"(address)
                  : "memory");
     return pack;
+}
+
+template <typename T>
+__device__ inline void store_shared_pack(uint32_t address, const Pack<T> &pack)
+{
+    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pack.words[0]),
+                 "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3])
+                 : "memory");
 }
 
 template <typename T>

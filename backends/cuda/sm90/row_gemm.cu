@@ -3,6 +3,7 @@
 #include "backends/cuda/sm90/kernels.h"
 #include "backends/cuda/sm90/row_epilogue.h"
 #include "backends/cuda/sm90/row_loader.h"
+#include "backends/gpu/coded_row_gemm.h"
 
 namespace moe::sm90
 {
@@ -59,15 +60,19 @@ __device__ inline void multiply_rows(const RowParams &p, int warp)
 template <typename T, bool transposed, Epilogue kind>
 __global__ void __launch_bounds__(block_threads, 1) row_kernel(const __grid_constant__ RowParams p)
 {
+    constexpr bool may_decode =
+        !transposed && (kind == Epilogue::none || kind == Epilogue::activation);
     if (threadIdx.x == 32)
         prefetch_map(p.weight[0]);
-    run_block(
+    run_block<may_decode ? 72 : 56>(
         p.in.gathered,
         [&](int warp) {
-            if (p.in.gathered)
-                load_rows<transposed, true>(p, warp);
+            if constexpr (transposed)
+                load_rows<T, Weights::transposed>(p, warp);
+            else if (may_decode && p.scales[0].data)
+                load_rows<T, Weights::coded>(p, warp);
             else
-                load_rows<transposed, false>(p, warp);
+                load_rows<T, Weights::along_depth>(p, warp);
         },
         [&](int warp) { multiply_rows<T, transposed, kind>(p, warp); });
 }
@@ -132,12 +137,23 @@ bool has_epilogue_for(const moe_row_gemm_desc &desc)
     }
 }
 
+/* A box must lie under one scale. */
+bool decodes(const moe_row_gemm_desc &desc)
+{
+    return desc.weight.dtype == MOE_E4M3 && coded_tiles_can_run(desc) && !is_transposed(desc) &&
+           !(desc.head.extras & (MOE_EXTRA_JOIN_IN | MOE_EXTRA_GRADIENT)) &&
+           epilogue_of(desc) != Epilogue::wide && desc.scaling.block_out % box == 0 &&
+           desc.scaling.block_in % box == 0 &&
+           (!has_halves(desc) || columns_of(desc).width % box == 0);
+}
+
 bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
     constexpr int64_t longest =
         1 << 28; /* keeps columns, turns and their small multiples in an int */
-    if (desc.head.extras & ~(known_extras & ~MOE_EXTRA_IDS) || size_of(desc.in.dtype) != 2 ||
-        desc.weight.dtype != desc.in.dtype || !has_epilogue_for(desc))
+    constexpr uint32_t extras = (known_extras & ~MOE_EXTRA_IDS) | MOE_EXTRA_QUANTISED;
+    if (desc.head.extras & ~extras || size_of(desc.in.dtype) != 2 || !has_epilogue_for(desc) ||
+        (desc.weight.dtype != desc.in.dtype && !decodes(desc)))
         return false;
     const bool writes_packs = epilogue_of(desc) != Epilogue::wide;
     *scratch_bytes = scale_parts_of(desc) * desc.map.rows * int64_t(sizeof(float));
@@ -164,7 +180,7 @@ bool fits(const moe_row_gemm_desc &desc)
 moe_tensor half_of(moe_tensor tensor, int half)
 {
     tensor.shape[1] /= 2;
-    tensor.offset += half * tensor.shape[1] * tensor.stride[1] * size_of(tensor.dtype);
+    tensor.offset += half * tensor.shape[1] * tensor.stride[1] * bytes_of(tensor.dtype);
     return tensor;
 }
 
@@ -176,6 +192,10 @@ moe_status set_operands(moe_launch *launch, const moe_row_gemm_desc &desc, RowPa
     for (int i = 0; i < 2 && status == MOE_OK; i++) {
         const moe_tensor weight = has_halves(desc) ? half_of(desc.weight, i) : weights[i];
         p->bias[i] = has_halves(desc) ? half_of(desc.bias, i) : biases[i];
+        const moe_tensor &scales = (i && !has_halves(desc) ? desc.scaling2 : desc.scaling).scales;
+        p->scales[i] = {present(scales) ? data_of<float>(scales) : nullptr,
+                        {scales.stride[0], scales.stride[1], scales.stride[2]},
+                        has_halves(desc) ? i * int(weight.shape[1]) : 0};
         if (present(weight))
             status = map_boxes(launch, as_stored(desc, weight), &p->weight[i]);
     }
@@ -203,6 +223,8 @@ moe_status launch_rows(moe_launch *launch, const moe_row_gemm_desc &desc)
     p.columns = columns_of(desc);
     p.depth = int(desc.weight.shape[2]);
     p.steps = ceil_div(p.depth, box) * (desc.head.extras & MOE_EXTRA_JOIN_IN ? 2 : 1);
+    p.block_out = desc.scaling.block_out;
+    p.block_in = desc.scaling.block_in;
     p.out_at = desc.out_at;
     p.scale = desc.scale;
     p.addend = desc.addend;

@@ -33,6 +33,13 @@ struct Columns {
     }
 };
 
+/* Of one run of columns, which starts at the weight's `first_output`. */
+struct Scales {
+    const float *data;
+    int64_t stride[3];
+    int first_output;
+};
+
 constexpr int whole_step = 256; /* in the units of `spacing` */
 
 struct RowParams {
@@ -48,6 +55,10 @@ struct RowParams {
     Floats scale;
     Vectors<uint16_t> addend;
     Vectors<char> out; /* its stride counts its own elements */
+
+    Scales scales[2]; /* if the weights are FP8 */
+    int block_out;
+    int block_in;
 
     Gate gate;
     bool is_swiglu;
