@@ -136,3 +136,21 @@ def test_a_gpu_widens_a_few_experts_at_a_time(gpu):
     assert peak - base <= 260 << 20 < plain[1].nbytes
     for ours, theirs in zip(got, want, strict=True):
         assert_near(ours, theirs, 1e-3)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_gpu_decodes_fp8_for_many_rows_as_it_would_widen_it(gpu, shift):
+    """A batch-invariant call always widens. Shifted codes are too awkward for a matrix tier."""
+    tensors = make_experts(gpu, torch.bfloat16, T=4000, H=512, width=256, E=40, k=2)
+    for name in "gate_up", "down":
+        codes, _ = fp8(*tensors[name].shape, gpu, block=(128, 128))
+        room = codes.weight.new_empty(shift + codes.weight.numel())
+        moved = room[shift:].view_as(codes.weight).copy_(codes.weight)
+        tensors[name] = libmoe.Fp8(moved, codes.scales, codes.block)
+    got = libmoe.experts(**tensors)
+    libmoe.set_batch_invariant(True)
+    try:
+        want = libmoe.experts(**tensors)
+    finally:
+        libmoe.set_batch_invariant(False)
+    assert_near(got, want, BOUNDS[torch.bfloat16] if shift else 0)
