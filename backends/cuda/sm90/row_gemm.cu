@@ -137,10 +137,12 @@ bool has_epilogue_for(const moe_row_gemm_desc &desc)
     }
 }
 
-/* A box must lie under one scale. */
+/* A box must lie under one scale. Decoding makes a tile take nearly twice as long, so from an
+ * expert's fourth row of tiles on it is cheaper to have core widen the weights once. */
 bool decodes(const moe_row_gemm_desc &desc)
 {
-    return desc.weight.dtype == MOE_E4M3 && coded_tiles_can_run(desc) && !is_transposed(desc) &&
+    return desc.map.rows <= int64_t(desc.map.experts) * 3 * tile_height &&
+           desc.weight.dtype == MOE_E4M3 && coded_tiles_can_run(desc) && !is_transposed(desc) &&
            !(desc.head.extras & (MOE_EXTRA_JOIN_IN | MOE_EXTRA_GRADIENT)) &&
            epilogue_of(desc) != Epilogue::wide && desc.scaling.block_out % box == 0 &&
            desc.scaling.block_in % box == 0 &&
