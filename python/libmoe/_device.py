@@ -17,6 +17,8 @@ _GPU_BACKENDS = ("cuda", "hip", "corex")
 _ALIGNMENT = _C.MOE_BUFFER_ALIGNMENT
 _MOST_KEPT_BYTES = 16 << 20
 _thread = threading.local()
+# What compiled graphs allocate with, on the current GPU: half the time of torch.empty.
+_empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 def backend_for(device: torch.device) -> str:
@@ -65,6 +67,11 @@ class Device:
         prefer_huge_pages(padded)
         start = -padded.data_ptr() % _ALIGNMENT
         return padded.new_empty(0).set_(padded.untyped_storage()[start : start + size])
+
+    def matrices(self, rows: int, columns: int, *dtypes: torch.dtype) -> list[Tensor]:
+        if self.is_gpu and _empty_on_gpu and torch._C._cuda_getDevice() == self.index:
+            return [_empty_on_gpu((rows, columns), (columns, 1), dtype) for dtype in dtypes]
+        return [torch.empty(rows, columns, dtype=dtype, device=self.device) for dtype in dtypes]
 
     def _borrow(self, size: int) -> Tensor:
         """A CPU workspace. Each thread keeps a small one, as a new one would slow decoding."""

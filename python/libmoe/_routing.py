@@ -96,8 +96,7 @@ def _route_directly(
     """
     place, tokens = logits.device, logits.shape[0]
     device = _device.find(place, "logits")
-    weights = torch.empty(tokens, k, dtype=dtype, device=place)
-    ids = torch.empty_like(weights, dtype=id_dtype)
+    weights, ids = device.matrices(tokens, k, dtype, id_dtype)
     stream, threads = device.stream_and_threads()
     is_done = _C.route(
         device.handle,

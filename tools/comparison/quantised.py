@@ -51,11 +51,14 @@ def quantised(name: str, compiles: bool) -> Iterator[Row]:
     def decode(way: str, routing: int) -> Tensor:
         return libmoe.experts(x, *routings[routing], *ways[way])
 
-    for tokens in (1, 16, 128):
+    for tokens in (1, 16, 128, 1024):
         x = normal(tokens, shape.hidden)
         routings = [draw_routing(shape._replace(tokens=tokens)) for _ in range(ROUTINGS)]
         require_close(name, [decode("quantised", 0)], [decode("bf16", 0)])
-        yield row(f"decode, T {tokens}", replayed({way: partial(decode, way) for way in ways}))
+        yield row(
+            f"forward from a graph, T {tokens}",
+            replayed({way: partial(decode, way) for way in ways}),
+        )
 
     x = normal(shape.tokens, shape.hidden)
     operands, d_y = (x, *draw_routing(shape)), torch.randn_like(x)
