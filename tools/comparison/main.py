@@ -21,7 +21,7 @@ TABLES = {
     "train": (experts.train, list(MODELS)),
     "forward": (experts.forward, list(MODELS)),
     "memory": (experts.memory, list(MODELS)),
-    "variants": (experts.variants, [*TWO_MODELS, "fine-7b"]),
+    "variants": (experts.variants, ["gpt-oss-test", *TWO_MODELS, "fine-7b"]),
     "sweep": (experts.sweep, ["qwen3-30b"]),
     "layer": (layer.layer, ["gpt-oss-test"]),
     "decode": (experts.decode, TWO_MODELS),
