@@ -7,6 +7,10 @@
 
 enum { STRIP_ROWS = TILE_ROWS, STRIP_UNIT = 1 };
 
+/* Steps of depth to each turn of the loop. A small tile has too few multiplications in one to hide
+ * the loop's own instructions. */
+enum { TURN_DEPTH = LANES == 8 ? 2 : 1 };
+
 INLINE void multiply_step(int rows, int vectors, vec tile[TILE_ROWS][TILE_VECTORS],
                           const packed *left, const packed *right)
 {
@@ -41,11 +45,17 @@ INLINE void multiply_tile(int rows, int vectors, const strip *now, int64_t colum
     }
     prefetch_queue ahead = *queue;
     const int64_t depth = now->depth;
+    const packed *const end = left + depth;
 #pragma GCC unroll 1
-    for (int64_t k = 0; k < depth; k++) {
+    for (; left + TURN_DEPTH <= end; left += TURN_DEPTH, right += TURN_DEPTH * PANEL_COLUMNS) {
         prefetch_turn(&ahead);
-        multiply_step(rows, vectors, tile, left + k, right + k * PANEL_COLUMNS);
+        UNROLL
+        for (int k = 0; k < TURN_DEPTH; k++)
+            multiply_step(rows, vectors, tile, left + k, right + k * PANEL_COLUMNS);
     }
+#pragma GCC unroll 1
+    for (; TURN_DEPTH > 1 && left < end; left++, right += PANEL_COLUMNS)
+        multiply_step(rows, vectors, tile, left, right);
     queue->position = ahead.position;
     UNROLL
     for (int i = 0; i < rows; i++) {
@@ -57,9 +67,9 @@ INLINE void multiply_tile(int rows, int vectors, const strip *now, int64_t colum
     }
 }
 
-static void multiply_strip(const strip *now, prefetch_queue *queue)
+static __attribute__((noinline)) void multiply_strip(const strip *now, prefetch_queue *queue)
 {
-    prefetch_over(queue, host_divide_up(now->columns, PANEL_COLUMNS) * now->depth);
+    prefetch_over(queue, host_divide_up(now->columns, PANEL_COLUMNS) * (now->depth / TURN_DEPTH));
     for (int64_t column = 0; column < now->columns; column += PANEL_COLUMNS) {
         const int is_narrow = TILE_VECTORS == 2 || now->columns - column <= 2 * LANES;
         /* One copy of the kernel for each height and width. */
