@@ -9,7 +9,7 @@ from ._call import Results
 from ._operator import Operator
 from ._parallel import Group, run_in_parallel
 from ._plan import Capacity, Keep, make_capacity
-from ._tensors import indices, matrix, restore, vectors
+from ._tensors import indices, per_token, restore, vectors
 from ._weights import Projection, Weight, make_projection
 
 GateUp = Weight | tuple[Weight, Weight]
@@ -105,11 +105,11 @@ def experts(
     """
     args = _ExpertsArgs(
         vectors("x", x),
-        matrix("ids", ids),
-        matrix("weights", weights),
+        per_token("ids", ids, x),
+        per_token("weights", weights, x),
         make_mlp(x, gate_up, down, gate_up_bias, down_bias, activation, accumulate_into),
-        indices(expert_map),
-        indices(live_tokens),
+        indices("expert_map", expert_map),
+        indices("live_tokens", live_tokens),
         make_capacity(capacity, keep),
         weight_on_input,
     )

@@ -12,7 +12,7 @@ from ._experts import GateUp, Mlp, OneOrTwo, make_mlp
 from ._operator import Operator
 from ._plan import Capacity, Keep, make_capacity
 from ._routing import GroupScore, Order, Routing, Score, make_routing
-from ._tensors import indices, real_dtype, restore, vectors
+from ._tensors import indices, per_token, real_dtype, restore, vectors
 from ._weights import Projection, Weight
 
 
@@ -159,6 +159,8 @@ def layer(
     """
     shared_mlp = shared_gate = None
     if shared is not None:
+        if not isinstance(shared, SharedExpert):
+            raise TypeError(f"shared: expected a SharedExpert, got {type(shared)}")
         function = activation if shared.activation is None else shared.activation
         shared_mlp = make_mlp(
             x, shared.gate_up, shared.down, shared.gate_up_bias, shared.down_bias, function
@@ -177,12 +179,12 @@ def layer(
             keep_groups,
             group_score,
             order,
-            ids,
+            None if ids is None else per_token("ids", ids, x),
         ),
         make_mlp(x, gate_up, down, gate_up_bias, down_bias, activation),
         shared_mlp,
         shared_gate,
-        indices(live_tokens),
+        indices("live_tokens", live_tokens),
         make_capacity(capacity, keep),
         weight_on_input,
         return_routing,

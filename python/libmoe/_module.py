@@ -74,6 +74,8 @@ class MoE(nn.Module):
                 "expected positive widths and 1 <= k <= num_experts, "
                 f"got {hidden=}, {intermediate=}, {num_experts=}, {k=}"
             )
+        if capacity_factor is not None and not capacity_factor > 0:
+            raise ValueError(f"capacity_factor: expected more than 0, got {capacity_factor}")
         if shared_gate and not shared_intermediate:
             raise ValueError("shared_gate: there is no shared expert")
         self.num_experts, self.k, self.activation = num_experts, k, resolve(activation)

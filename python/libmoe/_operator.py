@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
+from torch.autograd import forward_ad
 
 from ._call import Args, Call, Results
 
@@ -30,7 +30,18 @@ def needs_dispatcher(lead: Tensor) -> bool:
         or _dispatch_modes() > 0
         or _is_autocast()
         or _is_jit_tracing()
+        or forward_ad._current_level >= 0
     )
+
+
+def refuse_second_derivatives() -> None:
+    """For a backward pass. `once_differentiable` would let most of them come out as zero."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError("create_graph: libmoe's operations have no second derivatives")
+
+
+def _has_tangent(leaf: object) -> bool:
+    return isinstance(leaf, Tensor) and forward_ad.unpack_dual(leaf).tangent is not None
 
 
 class Operator(Call[Args]):
@@ -68,6 +79,10 @@ class Operator(Call[Args]):
             for i in self.tensors:
                 if hasattr(leaves[i], "device_mesh"):
                     raise TypeError(f"{self.schema.paths[i]}: got a DTensor; pass its to_local()")
+                if forward_ad._current_level >= 0 and _has_tangent(leaves[i]):
+                    raise NotImplementedError(
+                        f"{self.schema.paths[i]}: there is no forward-mode AD"
+                    )
             return self._dispatch(leaves, False)
         # Calls with one such input are spared the cost of flattening.
         if (len(self.learners) > 1 or args[0].requires_grad) and torch.is_grad_enabled():
@@ -162,8 +177,8 @@ class LibmoeFunction(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives()
         op, leaves, saved = ctx.op, list(ctx.leaves), ctx.saved_tensors
         for i, tensor in zip(op.tensors, saved, strict=False):
             leaves[i] = tensor

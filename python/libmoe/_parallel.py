@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from . import _C, _device
+from ._operator import refuse_second_derivatives
 from ._tensors import real_dtype
 
 # Not every exception: checkpointing ends a recomputation with one of its own.
@@ -218,8 +218,8 @@ class _Send(torch.autograd.Function):
         return exchange.send(saved, x, weights)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_rows: Tensor, d_row_weights: Tensor, _: Tensor) -> Any:
+        refuse_second_derivatives()
         (saved,) = ctx.saved_tensors
         with ctx.exchange.owing("return"):
             return None, None, *ctx.exchange.give_back(saved, _dense(d_rows), _dense(d_row_weights))
@@ -235,8 +235,8 @@ class _Return(torch.autograd.Function):
         return exchange.give_back(saved, rows, None)[0]
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_y: Tensor) -> Any:
+        refuse_second_derivatives()
         (saved,) = ctx.saved_tensors  # before anything is owed, as this may recompute the forward
         with ctx.exchange.owing("send"):
             d_rows = ctx.exchange.send(saved, _dense(d_y), None)[0]

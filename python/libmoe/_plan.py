@@ -151,8 +151,8 @@ def plan(
         _PlanArgs(
             matrix("ids", ids),
             optional_matrix("weights", weights),
-            indices(expert_map),
-            indices(live_tokens),
+            indices("expert_map", expert_map),
+            indices("live_tokens", live_tokens),
             make_capacity(capacity, keep),
             PlanArrays(None, None, None, padded),
             num_experts,

@@ -41,8 +41,9 @@ def make_routing(
     order: str,
     ids: Tensor | None,
 ) -> Routing:
-    if k < 1:
-        raise ValueError(f"k: expected 1 or more, got {k}")
+    for name, count in ("k", k), ("groups", groups), ("keep_groups", keep_groups):
+        if count < 1:
+            raise ValueError(f"{name}: expected 1 or more, got {count}")
     if bias is not None:
         bias = bias.float().contiguous()
     if ids is not None:
@@ -151,7 +152,9 @@ def route(
         k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, ids
     )
     dtype = dtype or real_dtype(flat.dtype)
-    weights, chosen = _route(_RouteArgs(flat, indices(live_tokens), routing, dtype, id_dtype))
+    weights, chosen = _route(
+        _RouteArgs(flat, indices("live_tokens", live_tokens), routing, dtype, id_dtype)
+    )
     if flat is logits:
         return weights, chosen
     return restore(weights, logits), restore(chosen, logits)
@@ -190,13 +193,23 @@ def balance_loss(
     It is 1 when the load is even; transformers reports k times this. `counts` [E] are the slots
     of each expert before any dropping.
     """
-    args = _LossesArgs(vectors("logits", logits), indices(counts), indices(live_tokens), k, score)
+    if counts is None:
+        raise TypeError("counts: expected a tensor, got None")
+    args = _LossesArgs(
+        vectors("logits", logits),
+        indices("counts", counts),
+        indices("live_tokens", live_tokens),
+        k,
+        score,
+    )
     return _losses(args)[0].view(())
 
 
 def z_loss(logits: Tensor, live_tokens: Tensor | None = None) -> Tensor:
     """The mean over tokens of the squared log-sum-exp of their logits."""
-    args = _LossesArgs(vectors("logits", logits), None, indices(live_tokens), 0, "softmax")
+    args = _LossesArgs(
+        vectors("logits", logits), None, indices("live_tokens", live_tokens), 0, "softmax"
+    )
     return _losses(args)[0].view(())
 
 

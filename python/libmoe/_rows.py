@@ -8,7 +8,7 @@ from torch import Tensor
 from ._call import Results
 from ._operator import Operator
 from ._plan import Plan, PlanArrays, arrays_of
-from ._tensors import indices, matrix, optional_matrix, restore, vectors
+from ._tensors import indices, matrix, optional_matrix, per_token, restore, vectors
 from ._weights import Projection, Weight, make_projection
 
 
@@ -33,6 +33,8 @@ _dispatch = Operator(
 
 def dispatch(x: Tensor, plan: Plan) -> Tensor:
     """Copies each token of x [..., H] to its rows. Returns [rows, H], with zeros in unused rows."""
+    if not isinstance(plan, Plan):
+        raise TypeError(f"plan: expected a Plan, got {type(plan)}")
     return _dispatch(_DispatchArgs(vectors("x", x), arrays_of(plan)))[0]
 
 
@@ -63,9 +65,9 @@ def combine(
     """
     if isinstance(index, Plan):
         index, distinct = index.slot_to_row, True
-    args = _CombineArgs(
-        vectors("rows", rows), matrix("index", index), optional_matrix("weights", weights), distinct
-    )
+    slots = matrix("index", index)
+    scale = None if weights is None else per_token("weights", weights, index)
+    args = _CombineArgs(vectors("rows", rows), slots, scale, distinct)
     return restore(_combine(args)[0], weights if weights is not None and index.ndim == 2 else index)
 
 
@@ -138,12 +140,16 @@ def grouped_linear(
     an fp32 result from 16-bit operands. With `accumulate_into`, shaped as `weight` and in its type
     or fp32, backward adds the weight's gradient there and gives autograd none.
     """
+    x = vectors("x", x)
     arrays = None
     if isinstance(plan, Plan):
-        arrays = arrays_of(plan)
+        arrays, rows = arrays_of(plan), plan.row_to_slot.shape[0]
+        if x_at == "row" and x.shape[0] != rows:
+            raise ValueError(
+                f"x: expected the plan's {rows} rows, got {x.shape[0]}; is x_at right?"
+            )
     elif plan is not None:
-        arrays = PlanArrays(indices(plan), None, None, False)
+        arrays = PlanArrays(indices("plan", plan), None, None, False)
     scale = optional_matrix("weights", weights)
-    x = vectors("x", x)
     projection = make_projection("weight", weight, bias, accumulate_into, x)
     return _gemm(_GemmArgs(x, scale, projection, arrays, x_at, out_at, dtype))[0]

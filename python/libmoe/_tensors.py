@@ -28,15 +28,27 @@ def vectors(name: str, tensor: Tensor) -> Tensor:
     return tensor if tensor.stride()[1] == 1 else tensor.contiguous()
 
 
+def per_token(name: str, tensor: Tensor, x: Tensor) -> Tensor:
+    """A matrix with a row for each token of `x`. Merging would hide a transposed batch."""
+    flat = matrix(name, tensor)
+    if tensor.ndim == x.ndim > 2 and tensor.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"{name}: expected the leading dimensions {[*x.shape[:-1]]}, got {[*tensor.shape[:-1]]}"
+        )
+    return flat
+
+
 def restore(result: Tensor, like: Tensor) -> Tensor:
     """Gives a matrix the leading dimensions of `like`."""
     return result if like.ndim == 2 else result.view(*like.shape[:-1], result.shape[-1])
 
 
-def indices(tensor: Tensor | None) -> Tensor | None:
+def indices(name: str, tensor: Tensor | None) -> Tensor | None:
     """A dense int32 list, from a list or a single number of either integer type."""
     if tensor is None:
         return None
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name}: expected a tensor, got {type(tensor)}")
     if tensor.dtype == torch.int64:
         tensor = tensor.clamp(-1, 2**31 - 1).to(torch.int32)
     return tensor.view(1) if tensor.ndim == 0 else tensor.contiguous()

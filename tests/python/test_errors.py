@@ -11,6 +11,12 @@ BAD_EXPERTS = [
     ({"ids": torch.Tensor.float}, ValueError, "ids: expected int32 or int64"),
     ({"ids": torch.Tensor.short}, ValueError, "ids: libmoe does not take torch.int16"),
     ({"weights": lambda t: t[1:]}, ValueError, r"weights: expected .*37.*36"),
+    ({"live_tokens": lambda _: 3}, TypeError, "live_tokens: expected a tensor"),
+    (
+        {"x": lambda t: t[None], "ids": lambda t: t[:, None]},
+        ValueError,
+        r"ids: expected the leading dimensions \[1, 37\], got \[37, 1\]",
+    ),
     ({"x": lambda t: t.sum()}, ValueError, "x: expected at least one dimension"),
     ({"x": lambda t: t.tolist()}, TypeError, "x: expected a tensor"),
     ({"down": lambda t: t.tolist()}, TypeError, "down: expected a tensor"),
@@ -42,6 +48,7 @@ def test_experts(device, changes, kind, message):
         ({"k": 0}, "k: expected 1 or more"),
         ({"score": "tanh"}, "score: expected 'softmax' or 'sigmoid'.*'tanh'"),
         ({"scale": 0}, "scale: may not be zero"),
+        ({"keep_groups": 0}, "keep_groups: expected 1 or more"),
         ({"groups": 3}, "groups: 3 does not divide"),
         ({"bias": torch.zeros(7)}, "routing.bias: expected"),
         ({"dtype": torch.float16}, "weights: expected fp32"),
@@ -93,3 +100,27 @@ def test_a_missing_driver_says_how_to_build_it(monkeypatch):
             assert "cmake.define.MOE_COREX=ON" in str(error)
             return
     pytest.skip("the CoreX driver is built")
+
+
+def test_tokens_are_not_taken_for_a_plans_rows():
+    operands = make_experts("cpu")
+    plan = libmoe.plan(operands["ids"], len(operands["down"]))
+    with pytest.raises(ValueError, match="is x_at right"):
+        libmoe.grouped_linear(operands["x"], operands["gate_up"], plan)
+
+
+def test_the_balance_loss_needs_counts():
+    with pytest.raises(TypeError, match="counts"):
+        libmoe.balance_loss(torch.zeros(3, 8), None, 2)
+
+
+def test_higher_and_forward_derivatives_are_refused():
+    operands = make_experts("cpu")
+    x = operands.pop("x")
+    with pytest.raises(NotImplementedError, match="second derivatives"):
+        torch.autograd.grad(libmoe.experts(x, **operands).sum(), x, create_graph=True)
+    with torch.no_grad(), torch.autograd.forward_ad.dual_level():
+        dual = torch.autograd.forward_ad.make_dual(x.detach(), torch.ones_like(x))
+        for call in lambda: libmoe.experts(dual, **operands), lambda: libmoe.route(dual, 2):
+            with pytest.raises(NotImplementedError, match="forward-mode"):
+                call()

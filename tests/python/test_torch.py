@@ -143,14 +143,6 @@ def test_a_weight_changed_before_backward_is_noticed():
         y.sum().backward()
 
 
-def test_a_second_derivative_is_refused():
-    tensors = make_experts("cpu")
-    loss = libmoe.experts(**tensors).square().sum()
-    (d_x,) = torch.autograd.grad(loss, tensors["x"], create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        d_x.sum().backward()
-
-
 @pytest.mark.parametrize("autocast", [False, True])
 def test_weight_gradients_accumulate_in_fp32(device, autocast):
     tensors = make_experts(device, torch.bfloat16, bias=True)
