@@ -147,7 +147,7 @@ moe_status moe_device_open(const char *name, const moe_device_options *options, 
         return moe_fail(MOE_ERROR_INVALID, "options.native_context: needs a backend's name");
 
     status = open_device(name, &own, device);
-    for (moe_op op = 0; status == MOE_OK && op < MOE_OP_COUNT && !(*device)->host; op++)
+    for (moe_op op = 0; *device && status == MOE_OK && op < MOE_OP_COUNT && !(*device)->host; op++)
         if (!moe_op_filled(&(*device)->driver, op))
             status = open_device("cpu", &(moe_device_options){0}, &(*device)->host);
     if (status != MOE_OK) {

@@ -147,11 +147,11 @@ typedef struct single_case {
 
 void single_run(check *c, const void *row);
 void route_run(check *c, const void *row);
-void plan_run(check *c, const void *row);
-void gemm_run(check *c, const void *row);
-void combine_run(check *c, const void *row);
-void experts_run(check *c, const void *row);
-void layer_run(check *c, const void *row);
+void plan_run(check *c, const void *data);
+void gemm_run(check *c, const void *data);
+void combine_run(check *c, const void *data);
+void experts_run(check *c, const void *data);
+void layer_run(check *c, const void *data);
 void random_run(check *c, const void *row); /* the row is only a case_head */
 
 /* ---- Steps that several operations' cases take ----------------------------------------------- */
