@@ -89,8 +89,9 @@ static moe_status losses(const moe_launch *launch, const void *argument)
 }
 
 /* Adds the logits' gradient to token->work. */
-static void losses_grad_token(const moe_losses_desc *desc, const token_state *token, int64_t t)
+static void losses_grad_token(const void *argument, const token_state *token, int64_t t)
 {
+    const moe_losses_desc *desc = argument;
     const loss_sums factors = loss_factors(desc);
     span_load(token->logits, &desc->logits, t, 0, token->experts);
     if (desc->balance_loss.dtype) {
@@ -110,26 +111,11 @@ static void losses_grad_token(const moe_losses_desc *desc, const token_state *to
     }
 }
 
-static void losses_grad_tokens(const void *argument, const cpu_worker *worker)
-{
-    const moe_losses_desc *desc = argument;
-    const token_state token = token_state_in(worker->buffer, desc->logits.shape[1]);
-    const int64_t live = host_live_tokens(&desc->live_tokens, desc->logits.shape[0]);
-    for (int64_t task; cpu_claim(worker, &task);) {
-        const host_range tokens = tokens_of_task(&desc->logits, task);
-        for (int64_t t = tokens.begin; t < tokens.end; t++) {
-            span_zero(token.work, token.experts);
-            if (t < live)
-                losses_grad_token(desc, &token, t);
-            span_store(&desc->d_logits, t, 0, token.work, token.experts);
-        }
-    }
-}
-
 static moe_status losses_grad(const moe_launch *launch, const void *argument)
 {
     const moe_losses_desc *desc = argument;
-    return moe_cpu_run(launch, token_tasks(&desc->logits), losses_grad_tokens, desc);
+    return run_logit_grads(launch, &(logit_grads){desc, losses_grad_token, &desc->logits,
+                                                  &desc->live_tokens, &desc->d_logits});
 }
 
 #endif

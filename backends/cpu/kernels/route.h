@@ -176,8 +176,9 @@ static moe_status route(const moe_launch *launch, const void *argument)
 }
 
 /* Adds the logits' gradient to token->work. */
-static void route_grad_token(const moe_route_desc *desc, const token_state *token, int64_t t)
+static void route_grad_token(const void *argument, const token_state *token, int64_t t)
 {
+    const moe_route_desc *desc = argument;
     const int64_t top_k = desc->ids.shape[1];
     const int renormalized = desc->weighting == MOE_WEIGHTS_RENORMALIZED;
     const moe_real scale = (moe_real)desc->scale;
@@ -206,26 +207,11 @@ static void route_grad_token(const moe_route_desc *desc, const token_state *toke
         span_add(token->work, 1, &desc->addend, t, 0, token->experts);
 }
 
-static void route_grad_tokens(const void *argument, const cpu_worker *worker)
-{
-    const moe_route_desc *desc = argument;
-    const token_state token = token_state_in(worker->buffer, desc->logits.shape[1]);
-    const int64_t live = host_live_tokens(&desc->live_tokens, desc->logits.shape[0]);
-    for (int64_t task; cpu_claim(worker, &task);) {
-        const host_range tokens = tokens_of_task(&desc->logits, task);
-        for (int64_t t = tokens.begin; t < tokens.end; t++) {
-            span_zero(token.work, token.experts);
-            if (t < live)
-                route_grad_token(desc, &token, t);
-            span_store(&desc->d_logits, t, 0, token.work, token.experts);
-        }
-    }
-}
-
 static moe_status route_grad(const moe_launch *launch, const void *argument)
 {
     const moe_route_desc *desc = argument;
-    return moe_cpu_run(launch, token_tasks(&desc->logits), route_grad_tokens, desc);
+    return run_logit_grads(launch, &(logit_grads){desc, route_grad_token, &desc->logits,
+                                                  &desc->live_tokens, &desc->d_logits});
 }
 
 #endif

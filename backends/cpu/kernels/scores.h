@@ -102,4 +102,34 @@ static void score_all(moe_score score, const token_state *token)
             scores[e] = moe_score_value(score, logits[e], &slopes[e]);
 }
 
+/* A gradient of the logits. `of_token` adds a live token's to `work`, which starts as zeros. */
+typedef struct logit_grads {
+    const void *desc;
+    void (*of_token)(const void *desc, const token_state *token, int64_t t);
+    const moe_tensor *logits;
+    const moe_tensor *live_tokens;
+    const moe_tensor *d_logits;
+} logit_grads;
+
+static void logit_grads_work(const void *argument, const cpu_worker *worker)
+{
+    const logit_grads *job = argument;
+    const token_state token = token_state_in(worker->buffer, job->logits->shape[1]);
+    const int64_t live = host_live_tokens(job->live_tokens, job->logits->shape[0]);
+    for (int64_t task; cpu_claim(worker, &task);) {
+        const host_range tokens = tokens_of_task(job->logits, task);
+        for (int64_t t = tokens.begin; t < tokens.end; t++) {
+            span_zero(token.work, token.experts);
+            if (t < live)
+                job->of_token(job->desc, &token, t);
+            span_store(job->d_logits, t, 0, token.work, token.experts);
+        }
+    }
+}
+
+static moe_status run_logit_grads(const moe_launch *launch, const logit_grads *job)
+{
+    return moe_cpu_run(launch, token_tasks(job->logits), logit_grads_work, job);
+}
+
 #endif
