@@ -1,8 +1,8 @@
 add_library(moe_core OBJECT
-  exchange.c peers.c transport.c
-  activation.c call.c check.c combine.c device.c dispatch.c error.c experts.c fusion.c gemm.c
-  kernels.c layer.c losses.c memory.c mlp.c ops.c overlap.c plan.c projection.c registry.c route.c
-  router.c staging.c structs.c tables.c widen.c)
+  activation.c call.c check.c combine.c device.c dispatch.c error.c exchange.c experts.c fusion.c
+  gemm.c input_weight.c kernels.c layer.c losses.c memory.c mlp.c ops.c overlap.c peers.c plan.c
+  projection.c projection_check.c registry.c route.c router.c staging.c structs.c tables.c
+  transport.c trip.c widen.c)
 moe_target_defaults(moe_core)
 set_source_files_properties(error.c PROPERTIES
   COMPILE_DEFINITIONS MOE_VERSION_TEXT="${PROJECT_VERSION}")

@@ -1,6 +1,7 @@
 #include "core/mlp.h"
 
 #include "core/activation.h"
+#include "core/input_weight.h"
 #include "core/kernels.h"
 #include "core/route.h"
 
@@ -198,6 +199,11 @@ moe_tensor moe_mlp_backward(moe_call *call, const moe_mlp_pass *pass,
                             bool wants_d_x)
 {
     const moe_mlp_checked *mlp = pass->mlp;
+    if (moe_present(&pass->in_scale) && moe_present(&d_scale) &&
+        d_y.dtype != moe_real_dtype(d_y.dtype)) {
+        moe_input_weight_grad(call, pass, d_y, d_scale);
+        d_scale = MOE_ABSENT;
+    }
     const bool scales_input = moe_present(&pass->in_scale) && moe_present(&d_scale);
     const bool needs_d_z = wants_d_x || moe_present(&d_scale) ||
                            moe_projection_learns(&grads->gate_up) ||

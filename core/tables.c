@@ -75,8 +75,7 @@ moe_status moe_blocks_build(const moe_context *context, const moe_blocks_args *a
         return call.status;
     const int64_t length = map.rows + map.experts * (own.block - 1);
     check_table(&call, "sorted_token_ids", &own.sorted_token_ids, moe_list(length));
-    check_table(&call, "expert_ids", &own.expert_ids,
-                moe_list((length + own.block - 1) / own.block));
+    check_table(&call, "expert_ids", &own.expert_ids, moe_list(moe_divide_up(length, own.block)));
     check_table(&call, "num_tokens_post_padded", &own.num_tokens_post_padded, moe_list(1));
 
     moe_blocks_desc desc = {.map = map,

@@ -18,6 +18,11 @@ static inline bool moe_is_quantised(const moe_tensor *weight)
     return weight->dtype == MOE_E2M1 || weight->dtype == MOE_E4M3;
 }
 
+static inline int64_t moe_divide_up(int64_t a, int64_t b)
+{
+    return (a + b - 1) / b;
+}
+
 /* For MOE_E2M1, of a pair of elements. */
 static inline int64_t moe_dtype_bytes(moe_dtype dtype)
 {
@@ -63,25 +68,25 @@ static inline int64_t moe_span_bytes(const moe_tensor *tensor)
     return moe_elements(tensor) ? (last + 1) * moe_dtype_bytes(tensor->dtype) : 0;
 }
 
-/* Columns `first` to `first + count` of a matrix. Absent stays absent, here and below. */
-static inline moe_tensor moe_columns(moe_tensor matrix, int64_t first, int64_t count)
-{
-    if (moe_present(&matrix)) {
-        matrix.offset += first * matrix.stride[1] * moe_dtype_bytes(matrix.dtype);
-        matrix.shape[1] = count;
-    }
-    return matrix;
-}
-
-/* Entries `first` to `first + count` of the first dimension. */
-static inline moe_tensor moe_slice(moe_tensor tensor, int64_t first, int64_t count)
+/* Entries `first` to `first + count` of one dimension. Absent stays absent, here and below. */
+static inline moe_tensor moe_narrow(moe_tensor tensor, int dimension, int64_t first, int64_t count)
 {
     if (moe_present(&tensor)) {
-        const int64_t bytes = first * tensor.stride[0] * moe_dtype_bytes(tensor.dtype);
+        const int64_t bytes = first * tensor.stride[dimension] * moe_dtype_bytes(tensor.dtype);
         tensor.offset += tensor.dtype == MOE_E2M1 ? bytes / 2 : bytes;
-        tensor.shape[0] = count;
+        tensor.shape[dimension] = count;
     }
     return tensor;
+}
+
+static inline moe_tensor moe_slice(moe_tensor tensor, int64_t first, int64_t count)
+{
+    return moe_narrow(tensor, 0, first, count);
+}
+
+static inline moe_tensor moe_columns(moe_tensor matrix, int64_t first, int64_t count)
+{
+    return moe_narrow(matrix, 1, first, count);
 }
 
 /* The same elements under a new leading dimension of one. */

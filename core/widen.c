@@ -5,18 +5,13 @@
 /* The most that widened weights take of the workspace, unless one expert's are more. */
 #define MOST_WIDENED_BYTES (INT64_C(256) << 20)
 
-static int64_t divide_up(int64_t a, int64_t b)
-{
-    return (a + b - 1) / b;
-}
-
 static int64_t count_batches(const moe_row_gemm_desc *desc)
 {
     const int64_t expert_bytes = desc->weight.shape[1] * desc->weight.shape[2] *
                                  moe_dtype_bytes(desc->in.dtype) *
                                  (moe_present(&desc->weight2) ? 2 : 1);
     const int64_t fitting = MOST_WIDENED_BYTES / expert_bytes;
-    return divide_up(desc->map.experts, fitting > 0 ? fitting : 1);
+    return moe_divide_up(desc->map.experts, fitting > 0 ? fitting : 1);
 }
 
 /* Returns the values of the map's experts, which start at `first`, on the workspace. */

@@ -11,8 +11,8 @@ extern "C" {
 /* ---- Grouped GEMMs --------------------------------------------------------------------------- */
 
 /* out = weight * in + lora_b * (lora_a * in) + bias, for each expert. The router and the shared
- * expert have no E dimension. Parameters have the activations' type, though the CPU also takes
- * 16-bit ones beside fp32.
+ * expert have no E dimension. Parameters and an adapter's two products have the activations' type,
+ * though the CPU also takes 16-bit parameters beside fp32.
  *
  * Where a 16-bit weight would do, a quantised one will too. It has a unit inner stride and no
  * gradient, and each block of it is multiplied by one of `scales`:

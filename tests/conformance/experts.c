@@ -52,6 +52,11 @@ static const experts_case cases[] = {
     {{"tiles-ungated-silu", BF16 | F32, NORMAL}, {150, 72, 136, 5, 2}, RAGGED, 0, {{ROWS, BIAS}, {.gating = MOE_GATE_NONE, .alpha = 1.702}}},
     {{"tiles-each-alone", BF16 | F32, NORMAL}, {150, 72, 136, 5, 2}, RAGGED, EACH_ALONE, {{ROWS, BIAS}, .two_tensors = true}},
     {{"tiles-on-input", BF16 | F32, NORMAL}, {150, 136, 72, 5, 2}, RAGGED, EACH_ALONE | INFERENCE, {{COLUMNS}}, .weight_on_input = true},
+    {{"on-input-seed-200862", BF16, NORMAL}, {511, 472, 88, 2, 1}, UNIFORM, .weight_on_input = true},
+    {{"on-input-seed-200673", BF16, NORMAL}, {127, 136, 24, 85, 1}, UNIFORM, .weight_on_input = true},
+    {{"on-input-long", HALVES, NORMAL}, {6000, 16, 40, 2, 1}, UNIFORM, 0, {.activation = {.function = MOE_RELU_SQUARED, .gating = MOE_GATE_NONE}}, .weight_on_input = true},
+    {{"on-input-two-tensors", BF16, NORMAL}, {150, 72, 136, 5, 2}, RAGGED, 0, {{ROWS, BIAS}, .two_tensors = true}, .weight_on_input = true, .slot_layout = COLUMNS},
+    {{"on-input-gpt-oss", F16, NORMAL, ODD}, {150, 72, 133, 5, 2}, RAGGED, 0, GPT_OSS, .weight_on_input = true, .weights_dtype = MOE_F16},
     {{"tiles-accumulate", COMMON, NORMAL}, {200, 72, 136, 6, 2}, RAGGED, 0, {{COLUMNS, BIAS, .accumulate = true}}},
     {{"tiles-fp32-grads", HALVES, NORMAL}, {200, 136, 72, 6, 2}, RAGGED, 0, {{ROWS, BIAS, .fp32_grads = true, .other_grad_layout = true}}},
     {{"tiles-live", COMMON, NORMAL}, {300, 72, 72, 4, 2}, UNIFORM, INFERENCE, GPT_OSS, .live = 211},
@@ -106,8 +111,10 @@ static void prepare(check *c, const experts_case *row, fixture *f)
     f->weights = input(c, "weights", row->weights_dtype ? row->weights_dtype : check_real(c), slots,
                        row->slot_layout);
     draw_ids(c, f->ids.host, row->expert_map ? 2 * s.experts : s.experts, row->ids);
-    /* On the input, weights in eighths keep z exact. */
-    draw_between(c, f->weights.host, 0.125, 1, row->weight_on_input ? 0.125 : 0);
+    if (row->weight_on_input) /* z stays exact, though bf16 rounds w*x; some weights are 0 */
+        draw_between(c, f->weights.host, 0, 1, 1. / 32);
+    else
+        draw_between(c, f->weights.host, 0.125, 1, 0);
     fill_rows_from(f->x.host, f->live, NAN);
     fill_rows_from(f->d_y.host, f->live, NAN);
     fill_rows_from(f->weights.host, f->live, NAN);

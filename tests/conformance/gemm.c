@@ -116,12 +116,12 @@ void gemm_run(check *c, const void *data)
     const operand out =
         output(c, "out", row->fp32_out ? MOE_F32 : c->dtype, dims2(slots, row->shape.out), ROWS);
     c->context.flags = row->flags;
-    c->narrow = row->shape.in < 8 || row->shape.out < 8;
+    c->narrow |= row->shape.in < 8 || row->shape.out < 8;
     c->zeros_allowed = slots == 0 || row->ids == ABSENT;
     const double bound = accuracy_bound(row->flags & MOE_ALLOW_TF32 ? MOE_F16 : c->dtype);
 
     const ref_gemm_result want =
-        ref_gemm(&(ref_gemm_args){&plan, projection_view(&p), row->in_at, row->out_at,
+        ref_gemm(&(ref_gemm_args){&plan, projection_view(&p), row->in_at, row->out_at, c->dtype,
                                   ref_load(in.host), ref_load(weights.host), ref_load(d_out.host)});
     const moe_gemm_args args = {.size = sizeof args,
                                 .plan = row->plan == NO_PLAN ? NULL : &call_plan,

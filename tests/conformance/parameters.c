@@ -35,20 +35,6 @@ bool check_is_cpu(check *c)
     return strcmp(info.backend, "cpu") == 0;
 }
 
-/* Both of an adapter's products are stored in the activations' type. To keep z exact, each row of
- * lora_a picks two inputs, and lora_b is in sixteenths. */
-static void make_adapter_exact(check *c, const projection *p)
-{
-    const moe_tensor a = ref_as_3d(p->lora_a.host);
-    fill_with(a, 0);
-    for (int64_t pick = 0; pick < 2 * a.shape[0] * a.shape[1]; pick++) {
-        const moe_tensor row =
-            ref_select(ref_select(a, pick / 2 / a.shape[1]), pick / 2 % a.shape[1]);
-        ref_set(&row, draw_below(c, row.shape[0]) * row.stride[0], pick % 2 ? 1 : -1);
-    }
-    draw_between(c, p->lora_b.host, -0.09, 0.09, 1. / 16);
-}
-
 projection projection_new(check *c, const char *name, parameter_options options, extent shape,
                           double deviation, double step)
 {
@@ -71,17 +57,15 @@ projection projection_new(check *c, const char *name, parameter_options options,
         extent a = shape;
         extent b = shape;
         a.size[shape.rank - 2] = b.size[shape.rank - 1] = options.rank;
-        p.lora_a = random_input(c, joined(name, ".lora_a"), dtype, a, options.layout, amplitude);
-        p.lora_b = random_input(c, joined(name, ".lora_b"), dtype, b, options.layout,
-                                1 / sqrt(options.rank));
-        if (step != 0)
-            make_adapter_exact(c, &p);
+        p.lora_a = input(c, joined(name, ".lora_a"), dtype, a, options.layout);
+        p.lora_b = input(c, joined(name, ".lora_b"), dtype, b, options.layout);
+        /* The adapter's outputs are as large as the weight's. */
+        draw_between(c, p.lora_a.host, -amplitude, amplitude, step);
+        draw_between(c, p.lora_b.host, -sqrt(3. / options.rank), sqrt(3. / options.rank), step);
         p.call.lora_a = p.lora_a.device;
         p.call.lora_b = p.lora_b.device;
-        host.lora_a = p.lora_a.host;
-        host.lora_b = p.lora_b.host;
     }
-    p.plain = ref_plain_weight(host);
+    p.plain = ref_decoded_weight(host);
     if (options.bias) {
         shape.rank--;
         p.bias = input(c, joined(name, ".bias"), options.bias == FP32_BIAS ? check_real(c) : dtype,
@@ -142,7 +126,8 @@ const moe_projection_grads *projection_ask(check *c, projection *p, gradient_pic
 
 ref_projection projection_view(const projection *p)
 {
-    return (ref_projection){with_experts(p, p->plain), with_experts(p, p->bias.host)};
+    return (ref_projection){with_experts(p, p->plain), with_experts(p, p->bias.host),
+                            with_experts(p, p->lora_a.host), with_experts(p, p->lora_b.host)};
 }
 
 static ref_projection gradients_view(const projection *p)
@@ -282,6 +267,7 @@ static ref_projection part_of(const mlp *m, ref_projection whole, int part, bool
     if (part != REF_DOWN && !m->options.two_tensors) {
         whole.weight = ref_gated_part(whole.weight, 1, m->options.activation.gating, part);
         whole.bias = ref_gated_part(whole.bias, 1, m->options.activation.gating, part);
+        whole.lora_b = ref_gated_part(whole.lora_b, 1, m->options.activation.gating, part);
     }
     if (few_units) {
         whole.weight = sample(whole.weight, part == REF_DOWN ? 2 : 1, SAMPLED_UNITS);

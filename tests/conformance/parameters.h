@@ -49,7 +49,7 @@ typedef struct projection {
     operand d_weight;
     operand d_bias;
     operand lora_a, lora_b, d_lora_a, d_lora_b;
-    moe_tensor plain;       /* on the host: the weight, decoded and with the adapter added in */
+    moe_tensor plain;       /* on the host: the weight, decoded */
     ref_projection initial; /* what the gradients accumulate onto */
     moe_tensor initial_lora_a, initial_lora_b;
     moe_projection call;

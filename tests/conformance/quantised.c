@@ -112,6 +112,10 @@ static const experts_case in_experts[] = {
     {{"invariant", COMMON, NORMAL}, {140, 96, 64, 3, 2}, UNIFORM, INVARIANT | FORWARD_ONLY, {{MX, .rank = 8}}},
     {{"adapters-tiles", ALL, NORMAL}, {300, 200, 136, 5, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, .rank = 16}}},
     {{"adapters-fp8-tiles", COMMON, NORMAL}, {300, 136, 144, 5, 2}, RAGGED, 0, {{FP8, .fp32_grads = true, .rank = 16}}, .live = 290},
+    {{"adapters-gpt-oss", HALVES, NORMAL}, {300, 72, 72, 5, 2}, RAGGED, 0, {{COLUMNS, BIAS, .rank = 8}, GPT_OSS_ACTIVATION}},
+    {{"mxfp4-on-input", BF16, NORMAL}, {90, 64, 96, 3, 2}, WILD, 0, {{ROWS, BIAS, MX, .rank = 8}}, .weight_on_input = true},
+    {{"fp8-on-input", HALVES, NORMAL}, {90, 72, 80, 3, 2}, WILD, 0, {{FP8, .block = {16, 32}}}, .weight_on_input = true},
+    {{"fp8-on-input-odd", BF16, NORMAL}, {90, 72, 72, 3, 2}, WILD, 0, {{FP8, .block = {16, 32}}}, .weight_on_input = true},
 
     /* Their widened weights pass 256 MiB, so the experts go in batches. */
     {{"mxfp4-batches", BF16, LARGE, PACKED}, {1024, 2880, 2880, 18, 4}, UNIFORM, SAMPLED, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},

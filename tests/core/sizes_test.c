@@ -60,6 +60,20 @@ static void memory_stays_within_its_limits(void **state)
         }
 }
 
+static void so_does_the_gradient_of_a_weight_on_the_input(void **state)
+{
+    (void)state;
+    for (size_t m = 0; m < COUNT(models); m++) {
+        const call_shape s = models[m];
+        calls_reset_shapes(s);
+        the.experts.weight_on_input = true;
+        const int64_t rows =
+            s.tokens * s.top_k * (s.hidden + 3 * s.width) * (s.dtype == MOE_F32 ? 4 : 2);
+        assert_in_range(calls_measure(EXPERTS_BACKWARD).workspace, 1,
+                        rows + rows / 20 + (16 << 20));
+    }
+}
+
 static void measuring_only_raises(void **state)
 {
     (void)state;
@@ -99,10 +113,12 @@ static void sizes_past_the_limits_are_refused(void **state)
 
 int main(void)
 {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(workspace_never_shrinks_as_tokens_grow),
-                                       cmocka_unit_test(saved_is_a_line_in_the_tokens),
-                                       cmocka_unit_test(memory_stays_within_its_limits),
-                                       cmocka_unit_test(measuring_only_raises),
-                                       cmocka_unit_test(sizes_past_the_limits_are_refused)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(workspace_never_shrinks_as_tokens_grow),
+        cmocka_unit_test(saved_is_a_line_in_the_tokens),
+        cmocka_unit_test(memory_stays_within_its_limits),
+        cmocka_unit_test(so_does_the_gradient_of_a_weight_on_the_input),
+        cmocka_unit_test(measuring_only_raises),
+        cmocka_unit_test(sizes_past_the_limits_are_refused)};
     return cmocka_run_group_tests(tests, calls_open, calls_close);
 }

@@ -4,12 +4,19 @@
 static ref_matrix stored_projection(const ref_experts_args *args, int part, int64_t expert,
                                     ref_matrix in)
 {
-    if (!args->mlp->part[part].weight.dtype)
+    const ref_projection *projection = &args->mlp->part[part];
+    if (!projection->weight.dtype)
         return (ref_matrix){0};
-    const ref_matrix z = ref_project(&args->mlp->part[part], expert, in);
-    for (int64_t i = 0; i < z.rows * z.columns; i++)
-        ref_put(z, 0, i, ref_round(args->storage, z.value[i]));
-    return z;
+    return ref_rounded(ref_project(projection, expert, in, args->storage), args->storage);
+}
+
+/* One part's share of <d_z, W1 x>: the gradient of a weight on the input. */
+static ref_matrix input_dots(const ref_experts_args *args, int part, int64_t expert, ref_matrix x,
+                             ref_matrix d_z)
+{
+    ref_projection unbiased = args->mlp->part[part];
+    unbiased.bias = (moe_tensor){0};
+    return ref_row_dots(d_z, ref_project(&unbiased, expert, x, args->storage));
 }
 
 static void add_expert(const ref_experts_args *args, int64_t e, const ref_experts_result *result)
@@ -24,24 +31,30 @@ static void add_expert(const ref_experts_args *args, int64_t e, const ref_expert
     const ref_matrix d_y = ref_take_rows(args->d_y, token, count);
     const ref_matrix w = ref_take_rows(ref_reshape(args->weights, slots, 1), slot, count);
 
-    const ref_matrix in = on_input ? ref_times(x, w) : x;
+    const ref_matrix in = on_input ? ref_rounded(ref_times(x, w), args->storage) : x;
     const ref_matrix gate = stored_projection(args, REF_GATE, e, in);
     const ref_matrix up = stored_projection(args, REF_UP, e, in);
     const ref_activated act = ref_activate(&args->mlp->activation, gate, up);
     const ref_matrix d_out = on_input ? d_y : ref_times(d_y, w);
-    const ref_matrix d_a = ref_project_back(&part[REF_DOWN], e, d_out);
+    const ref_matrix back = ref_project_back(&part[REF_DOWN], e, d_y, args->storage);
+    const ref_matrix d_a = on_input ? back : ref_times(back, w);
     const ref_matrix d_gate = ref_times(d_a, act.by_gate);
     const ref_matrix d_up = ref_times(d_a, act.by_up);
 
     if (args->wanted & REF_BY_TOKEN) {
-        const ref_matrix out = ref_project(&part[REF_DOWN], e, act.a);
-        const ref_matrix d_in = ref_project_back(&part[REF_GATE], e, d_gate);
+        /* These take a and d_z, which a driver rounds and the oracle does not: rounding their
+         * adapters' products would only add errors of its own. */
+        const ref_matrix out = ref_project(&part[REF_DOWN], e, act.a, MOE_F64);
+        const ref_matrix d_in = ref_project_back(&part[REF_GATE], e, d_gate, MOE_F64);
+        const ref_matrix d_w = on_input ? input_dots(args, REF_GATE, e, x, d_gate)
+                                        : ref_output_dots(&part[REF_DOWN], e, act.a, d_y, back);
         if (up.value)
-            ref_add(d_in, ref_project_back(&part[REF_UP], e, d_up));
+            ref_add(d_in, ref_project_back(&part[REF_UP], e, d_up, MOE_F64));
+        if (up.value && on_input)
+            ref_add(d_w, input_dots(args, REF_UP, e, x, d_up));
         ref_add_rows(result->y, token, on_input ? out : ref_times(out, w));
         ref_add_rows(result->d_x, token, on_input ? ref_times(d_in, w) : d_in);
-        ref_add_rows(ref_reshape(result->d_weights, slots, 1), slot,
-                     on_input ? ref_row_dots(d_in, x) : ref_row_dots(d_y, out));
+        ref_add_rows(ref_reshape(result->d_weights, slots, 1), slot, d_w);
     }
     if (args->wanted & REF_BY_EXPERT) {
         ref_projection_add(&result->grads[REF_DOWN], e, act.a, d_out);

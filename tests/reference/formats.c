@@ -1,4 +1,4 @@
-/* The values that quantised weights and adapters stand for. */
+/* The values that quantised weights stand for, and the gradients of adapters. */
 #include "reference.h"
 
 #include <math.h>
@@ -30,42 +30,32 @@ static int64_t element_of(const moe_tensor *t, int64_t i, int64_t j, int64_t k)
     return i * t->stride[0] + j * t->stride[1] + k * t->stride[2];
 }
 
-static double stored_value(const moe_projection *p, int64_t e, int64_t out, int64_t in)
+static double decoded_value(const moe_projection *p, int64_t e, int64_t out, int64_t in)
 {
-    const int64_t element = element_of(&p->weight, e, out, in);
-    if (!p->scales.dtype)
-        return ref_get(&p->weight, element);
     const int64_t block = element_of(&p->scales, e, out / p->block_out, in / p->block_in);
-    return ref_code_value(p->weight.dtype, code_at(&p->weight, element)) *
+    return ref_code_value(p->weight.dtype,
+                          code_at(&p->weight, element_of(&p->weight, e, out, in))) *
            (p->scales.dtype == MOE_F32 ? ref_get(&p->scales, block)
                                        : ref_code_value(MOE_E8M0, code_at(&p->scales, block)));
 }
 
-moe_tensor ref_plain_weight(moe_projection p)
+moe_tensor ref_decoded_weight(moe_projection p)
 {
-    if (!p.scales.dtype && !p.lora_a.dtype)
+    if (!p.scales.dtype)
         return p.weight;
     const bool is_stacked = p.weight.rank == 3;
     p.weight = ref_as_3d(p.weight);
     p.scales = ref_as_3d(p.scales);
-    p.lora_a = ref_as_3d(p.lora_a);
-    p.lora_b = ref_as_3d(p.lora_b);
     const int64_t *shape = p.weight.shape;
-    const moe_dtype dtype = p.lora_a.dtype ? MOE_F64 : MOE_F32; /* a whole model's may be large */
+    const moe_dtype dtype = MOE_F32; /* a whole model's may be large */
     const moe_tensor plain =
         moe_tensor_3d(ref_allocate(shape[0] * shape[1] * shape[2] * ref_element_bytes(dtype)),
                       dtype, shape[0], shape[1], shape[2]);
 #pragma omp parallel for if (shape[0] * shape[1] * shape[2] > 1 << 20)
     for (int64_t line = 0; line < shape[0] * shape[1]; line++)
-        for (int64_t in = 0; in < shape[2]; in++) {
-            const int64_t e = line / shape[1];
-            const int64_t out = line % shape[1];
-            double value = stored_value(&p, e, out, in);
-            for (int64_t r = 0; r < p.lora_a.shape[1]; r++)
-                value += ref_get(&p.lora_b, element_of(&p.lora_b, e, out, r)) *
-                         ref_get(&p.lora_a, element_of(&p.lora_a, e, r, in));
-            ref_set(&plain, line * shape[2] + in, value);
-        }
+        for (int64_t in = 0; in < shape[2]; in++)
+            ref_set(&plain, line * shape[2] + in,
+                    decoded_value(&p, line / shape[1], line % shape[1], in));
     return is_stacked ? plain : ref_select(plain, 0);
 }
 

@@ -1,19 +1,43 @@
 /* One expert's projection with its gradients, and the grouped GEMM. */
 #include "reference.h"
 
-ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_matrix in)
+static ref_matrix apply(moe_tensor matrices, int64_t expert, ref_matrix in)
 {
-    const ref_matrix out = ref_product(in, ref_load(ref_select(projection->weight, expert)));
+    return ref_product(in, ref_load(ref_select(matrices, expert)));
+}
+
+ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_matrix in,
+                       moe_dtype storage)
+{
+    const ref_matrix out = apply(projection->weight, expert, in);
     const ref_matrix bias = ref_load(ref_select(projection->bias, expert));
     for (int64_t i = 0; bias.value && i < out.rows * out.columns; i++)
         ref_add_term(out, i, 1, bias, i % out.columns);
+    if (projection->lora_a.dtype) {
+        const ref_matrix narrow = ref_rounded(apply(projection->lora_a, expert, in), storage);
+        ref_add(out, ref_rounded(apply(projection->lora_b, expert, narrow), storage));
+    }
     return out;
 }
 
-ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out)
+ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out,
+                            moe_dtype storage)
 {
-    const moe_tensor weight = ref_select(projection->weight, expert);
-    return ref_product(d_out, ref_load(moe_tensor_transpose(weight)));
+    ref_projection back = {.weight = moe_tensor_transpose(projection->weight)};
+    if (projection->lora_a.dtype) {
+        back.lora_a = moe_tensor_transpose(projection->lora_b);
+        back.lora_b = moe_tensor_transpose(projection->lora_a);
+    }
+    return ref_project(&back, expert, d_out, storage);
+}
+
+ref_matrix ref_output_dots(const ref_projection *projection, int64_t expert, ref_matrix in,
+                           ref_matrix d_out, ref_matrix back)
+{
+    const ref_matrix dots = ref_row_dots(back, in);
+    if (projection->bias.dtype)
+        ref_add(dots, apply(projection->bias, expert, d_out));
+    return dots;
 }
 
 ref_projection_grads ref_projection_zeros(const ref_projection *projection)
@@ -50,12 +74,13 @@ ref_gemm_result ref_gemm(const ref_gemm_args *args)
         const ref_matrix in = ref_take_rows(args->in, in_at, count);
         const ref_matrix d_out = ref_take_rows(args->d_out, out_at, count);
         const ref_matrix w = ref_take_rows(weights, slot, count);
-        const ref_matrix v = ref_project(&args->projection, e, in);
-        const ref_matrix d_v = ref_times(d_out, w);
+        const ref_matrix v = ref_project(&args->projection, e, in, args->storage);
+        const ref_matrix back = ref_project_back(&args->projection, e, d_out, args->storage);
         ref_add_rows(result.out, out_at, ref_times(v, w));
-        ref_add_rows(result.d_in, in_at, ref_project_back(&args->projection, e, d_v));
-        ref_add_rows(ref_reshape(result.d_weights, slots, 1), slot, ref_row_dots(d_out, v));
-        ref_projection_add(&result.grads, e, in, d_v);
+        ref_add_rows(result.d_in, in_at, ref_times(back, w));
+        ref_add_rows(ref_reshape(result.d_weights, slots, 1), slot,
+                     ref_output_dots(&args->projection, e, in, d_out, back));
+        ref_projection_add(&result.grads, e, in, ref_times(d_out, w));
         ref_release(mark);
     }
     return result;

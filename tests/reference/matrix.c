@@ -111,6 +111,13 @@ ref_matrix ref_times(ref_matrix a, ref_matrix b)
     return out;
 }
 
+ref_matrix ref_rounded(ref_matrix m, moe_dtype dtype)
+{
+    for (int64_t i = 0; i < m.rows * m.columns; i++)
+        m.value[i] = ref_round(dtype, m.value[i]);
+    return m;
+}
+
 void ref_add(ref_matrix to, ref_matrix from)
 {
     for (int64_t i = 0; i < from.rows * from.columns; i++)

@@ -111,7 +111,8 @@ static ref_matrix random_matrix(int64_t rows, int64_t columns)
 static ref_projection random_projection(int64_t experts, int64_t out, int64_t in)
 {
     const moe_tensor weight = random_tensor(experts, out, in);
-    return (ref_projection){weight, ref_select(random_tensor(1, experts, out), 0)};
+    return (ref_projection){.weight = weight,
+                            .bias = ref_select(random_tensor(1, experts, out), 0)};
 }
 
 static double inner(ref_matrix a, ref_matrix b)
@@ -213,7 +214,9 @@ static void test_gemm(moe_place in_at, moe_place out_at)
 {
     subject = "the GEMM";
     const ref_plan plan = ref_plan_build(&(ref_plan_args){.ids = some_ids(), .experts = E});
-    ref_gemm_args args = {&plan, random_projection(E, I, H), in_at, out_at};
+    ref_gemm_args args = {&plan, random_projection(E, I, H), in_at, out_at, MOE_F64};
+    args.projection.lora_a = random_tensor(E, 2, H);
+    args.projection.lora_b = random_tensor(E, I, 2);
     args.in = random_matrix(in_at == MOE_AT_TOKEN ? T : T * K, H);
     args.weights = random_matrix(T, K);
     args.d_out = random_matrix((int64_t)T * K, I);
@@ -222,6 +225,11 @@ static void test_gemm(moe_place in_at, moe_place out_at)
     expect_slope(f, "d_in", args.in.value, result.d_in);
     expect_slope(f, "d_weights", args.weights.value, result.d_weights);
     expect_projection(f, args.projection, result.grads);
+    ref_adapter_grads adapter = {0};
+    ref_adapter_add(&adapter, args.projection.lora_a, args.projection.lora_b,
+                    result.grads.d_weight);
+    expect_slope(f, "d_lora_a", args.projection.lora_a.memory, adapter.d_lora_a);
+    expect_slope(f, "d_lora_b", args.projection.lora_b.memory, adapter.d_lora_b);
 }
 
 typedef struct combine_args {

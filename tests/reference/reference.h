@@ -65,6 +65,7 @@ ref_matrix ref_transpose(ref_matrix m);
 ref_matrix ref_product(ref_matrix a, ref_matrix b); /* a times b transposed */
 ref_matrix ref_times(ref_matrix a, ref_matrix b);   /* by element; one column in b scales rows */
 ref_matrix ref_row_dots(ref_matrix a, ref_matrix b);
+ref_matrix ref_rounded(ref_matrix m, moe_dtype dtype); /* in place; the squares stay */
 void ref_add(ref_matrix to, ref_matrix from);
 ref_matrix ref_take_rows(ref_matrix from, const int64_t *index, int64_t count);
 void ref_add_rows(ref_matrix to, const int64_t *index, ref_matrix from);
@@ -165,6 +166,8 @@ moe_tensor ref_gated_part(moe_tensor both, int dimension, moe_gating gating, int
 typedef struct ref_projection {
     moe_tensor weight;
     moe_tensor bias;
+    moe_tensor lora_a; /* optional [E,rank,in] */
+    moe_tensor lora_b; /* optional [E,out,rank] */
 } ref_projection;
 
 /* A row for each expert. */
@@ -173,16 +176,22 @@ typedef struct ref_projection_grads {
     ref_matrix d_bias;
 } ref_projection_grads;
 
-ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_matrix in);
-ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out);
+/* An adapter's two products are rounded to `storage`, in either direction. Nothing else is. */
+ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_matrix in,
+                       moe_dtype storage);
+ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out,
+                            moe_dtype storage);
+/* <d_out, the output> for each row, given `back`, what ref_project_back made of d_out. */
+ref_matrix ref_output_dots(const ref_projection *projection, int64_t expert, ref_matrix in,
+                           ref_matrix d_out, ref_matrix back);
 ref_projection_grads ref_projection_zeros(const ref_projection *projection);
 void ref_projection_add(const ref_projection_grads *grads, int64_t expert, ref_matrix in,
                         ref_matrix d_out);
 
 double ref_code_value(moe_dtype dtype, unsigned code);
 
-/* The weight, decoded and with its adapter added in. The projection's blocks must be filled in. */
-moe_tensor ref_plain_weight(moe_projection projection);
+/* The weight's values. The projection's blocks must be filled in. */
+moe_tensor ref_decoded_weight(moe_projection projection);
 
 typedef struct ref_adapter_grads {
     ref_matrix d_lora_a;
@@ -199,6 +208,7 @@ typedef struct ref_gemm_args {
     ref_projection projection;
     moe_place in_at;
     moe_place out_at;
+    moe_dtype storage;
     ref_matrix in;
     ref_matrix weights; /* optional */
     ref_matrix d_out;
@@ -226,7 +236,7 @@ typedef enum ref_wanted { REF_BY_TOKEN = 1, REF_BY_EXPERT = 2, REF_EVERYTHING = 
 typedef struct ref_experts_args {
     const ref_plan *plan;
     const ref_mlp *mlp;
-    moe_dtype storage; /* what z is rounded to */
+    moe_dtype storage; /* what z, w*x and an adapter's products are rounded to */
     bool weight_on_input;
     ref_wanted wanted;
     ref_matrix x;
