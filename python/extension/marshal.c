@@ -33,8 +33,17 @@ const field *marshal_find(const layout *form, const char *name)
     return NULL;
 }
 
+/* A tensor would convert, but would get no gradient, and options that hold one cannot be cached. */
+static bool is_number(PyObject *value, const path *name)
+{
+    return PyLong_CheckExact(value) || PyFloat_CheckExact(value) || !is_tensor(value) ||
+           refuse(PyExc_TypeError, name, "expected a number, got a tensor");
+}
+
 static bool read_integer(PyObject *value, const path *name, int64_t most, int64_t *number)
 {
+    if (!is_number(value, name))
+        return false;
     *number = PyLong_AsLongLong(value);
     if ((*number != -1 || !PyErr_Occurred()) && *number <= most && *number >= -most)
         return true;
@@ -45,6 +54,8 @@ static bool read_integer(PyObject *value, const path *name, int64_t most, int64_
 
 static bool read_real(PyObject *value, const path *name, bool may_be_zero, double *number)
 {
+    if (!is_number(value, name))
+        return false;
     *number = PyFloat_AsDouble(value);
     if (*number == -1 && PyErr_Occurred()) {
         PyErr_Clear();

@@ -114,13 +114,18 @@ static bool take_sign(PyObject *is_neg, const path *name)
     return is_as_stored;
 }
 
+bool is_tensor(PyObject *object)
+{
+    return PyType_IsSubtype(Py_TYPE(object), (PyTypeObject *)tensor_type);
+}
+
 /* A subclass that intercepts operators, such as DTensor, need not hold its own elements. */
 static bool check_type(PyObject *object, const path *name)
 {
     PyObject *type = (PyObject *)Py_TYPE(object);
     if (type == tensor_type)
         return true;
-    if (!PyType_IsSubtype(Py_TYPE(object), (PyTypeObject *)tensor_type))
+    if (!is_tensor(object))
         return refuse(PyExc_TypeError, name, "expected a tensor, got %S", type);
     PyObject *dispatch = get(type, DISPATCH);
     const bool is_plain = dispatch == plain_dispatch;

@@ -13,11 +13,13 @@ typedef struct path {
 } path;
 
 /* Raises `type` with the operand's full name and a text in PyUnicode_FromFormat's notation. Like
- * every bool here, the result is false when an exception is set. */
+ * that of each reader here, the result is false when an exception is set. */
 bool refuse(PyObject *type, const path *name, const char *format, ...);
 
 /* Imports PyTorch and looks up what the others need. */
 bool tensor_prepare(void);
+
+bool is_tensor(PyObject *object);
 
 /* 0 for one that the library does not take. */
 moe_dtype dtype_find(PyObject *given);

@@ -1,8 +1,8 @@
 """Mixture-of-Experts kernels for PyTorch, forward and backward, on CPUs and GPUs."""
 
-import torch  # noqa: F401  (first, so that the library shares PyTorch's OpenMP runtime)
+import torch as _torch  # noqa: F401  (first, so that the library shares PyTorch's OpenMP runtime)
 
-from . import _C
+from . import _C, _transformers
 from ._activation import Activation, activate
 from ._device import DeviceInfo, describe, set_batch_invariant
 from ._experts import experts
@@ -12,10 +12,10 @@ from ._parallel import ExpertParallel
 from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
 from ._rows import combine, combine_product, dispatch, grouped_linear
-from ._transformers import Changes, from_pretrained, patch, register_when_imported
+from ._transformers import Changes, from_pretrained, patch
 from ._weights import Fp8, LoRA, Mxfp4
 
-register_when_imported()
+_transformers.register_when_imported()
 
 __version__ = _C.version
 

@@ -39,7 +39,7 @@ _NAMED = {
 def resolve(activation: str | Activation) -> Activation:
     if isinstance(activation, Activation):
         return activation
-    if activation not in _NAMED:
+    if not isinstance(activation, str) or activation not in _NAMED:
         raise ValueError(
             f"activation: expected an Activation or one of {', '.join(_NAMED)}; got {activation!r}"
         )

@@ -6,12 +6,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from . import _C, _device
+from . import _C, _device, _names
 from ._pages import prefer_huge_pages
 from ._schema import Schema
 
 Args = TypeVar("Args", bound=tuple[Any, ...])
 Results = dict[str, tuple[Sequence[int], torch.dtype]]
+REFUSALS = (ValueError, TypeError, NotImplementedError)
 
 
 class _Shape(NamedTuple):
@@ -71,6 +72,7 @@ class Call(Generic[Args]):
             for i, path in enumerate(paths)
             if path.endswith(".py_sum")
         }
+        self.arguments = [_names.argument(self.name, path) for path in paths]
         self.gradient_names = [_sibling(path, "d_{}") for path in paths]
 
     def _positions(self, names: Sequence[str]) -> list[int]:
@@ -97,7 +99,11 @@ class Call(Generic[Args]):
         if not device.is_gpu:
             prefer_huge_pages(*outputs.values())
         flags = device.gemm_flags(args[0].dtype) if self.casts else 0
-        saved = device.run(self.entry, args, outputs, None, flags, save)
+        try:
+            saved = device.run(self.entry, args, outputs, None, flags, save)
+        except REFUSALS as error:
+            _names.rename(self.name, error)
+            raise
         return [*outputs.values()] if saved is None else [*outputs.values(), saved]
 
     def backward(
@@ -132,7 +138,11 @@ class Call(Generic[Args]):
             if (d_bias := grads.get(_sibling(path, "d_bias"))) is not None:
                 d_bias.zero_()  # C has one switch for the two
         flags = device.gemm_flags(args[0].dtype) if self.casts else 0
-        device.run(self.backward_entry, args, outputs, fields, flags)
+        try:
+            device.run(self.backward_entry, args, outputs, fields, flags)
+        except REFUSALS as error:
+            _names.rename(self.name, error)
+            raise
         return [*grads.values()]
 
     def saved_bytes(self, leaves: Sequence[Any]) -> int:
@@ -155,4 +165,8 @@ class Call(Generic[Args]):
             for name, (shape, dtype) in self.results(args).items()
         }
         host = _device.find(torch.device("cpu"), "device")
-        return _C.measure(self.entry, host.handle, args, outputs, None)[1]
+        try:
+            return _C.measure(self.entry, host.handle, args, outputs, None)[1]
+        except REFUSALS as error:
+            _names.rename(self.name, error)
+            raise

@@ -1,6 +1,6 @@
 """The experts, with ids and weights given."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,6 +23,14 @@ class Mlp(NamedTuple):
     activation: Activation
 
 
+def _pair(name: str, value: object, which: str) -> tuple[Any, Any]:
+    if value is None:
+        return None, None
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise TypeError(f"{name}: expected a pair, {which}")
+    return value[0], value[1]
+
+
 def make_mlp(
     x: Tensor,
     gate_up: GateUp,
@@ -31,20 +39,22 @@ def make_mlp(
     down_bias: Tensor | None,
     activation: str | Activation,
     sums: tuple[OneOrTwo, Tensor] | None = None,
+    scope: str = "",
 ) -> Mlp:
-    gate_up_sum, down_sum = (None, None) if sums is None else sums
-    last, function = make_projection("down", down, down_bias, down_sum, x), resolve(activation)
+    gate_up_sum, down_sum = _pair("accumulate_into", sums, "for gate_up and down")
+    last = make_projection(scope + "down", down, down_bias, down_sum, x)
+    name, function = scope + "gate_up", resolve(activation)
     if not isinstance(gate_up, (tuple, list)):
         if isinstance(gate_up_bias, tuple) or isinstance(gate_up_sum, tuple):
-            raise TypeError("gate_up: is one tensor, so its bias and its sum may not be pairs")
-        first = make_projection("gate_up", gate_up, gate_up_bias, gate_up_sum, x)
+            raise TypeError(f"{name}: is one tensor, so its bias and its sum may not be pairs")
+        first = make_projection(name, gate_up, gate_up_bias, gate_up_sum, x)
         return Mlp(first, None, last, function)
-    if isinstance(gate_up_bias, Tensor) or isinstance(gate_up_sum, Tensor):
-        raise TypeError("gate_up: is a pair, so its bias and its sum must be pairs")
-    if len(gate_up) != 2:
-        raise TypeError(f"gate_up: expected a pair (gate, up), got {len(gate_up)} items")
-    biases, totals = gate_up_bias or (None, None), gate_up_sum or (None, None)
-    gate, up = [make_projection("gate_up", gate_up[i], biases[i], totals[i], x) for i in range(2)]
+    weights = _pair(name, gate_up, "the gate and up")
+    biases = _pair(name + "_bias", gate_up_bias, "as gate_up is")
+    totals = _pair("accumulate_into[0]", gate_up_sum, "as gate_up is")
+    gate, up = [
+        make_projection(f"{name}[{i}]", weights[i], biases[i], totals[i], x) for i in range(2)
+    ]
     return Mlp(gate, up, last, function)
 
 

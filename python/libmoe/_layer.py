@@ -7,6 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._activation import Activation
+from ._arguments import check_tensor
 from ._call import Results
 from ._experts import GateUp, Mlp, OneOrTwo, make_mlp
 from ._operator import Operator
@@ -157,14 +158,14 @@ def layer(
     `router` is [E, H]. The other options are those of `route`, whose `bias` is `selection_bias`
     here, and of `experts`. `return_routing` adds what the losses and the statistics need.
     """
+    check_tensor("router", router)
     shared_mlp = shared_gate = None
     if shared is not None:
         if not isinstance(shared, SharedExpert):
             raise TypeError(f"shared: expected a SharedExpert, got {type(shared)}")
         function = activation if shared.activation is None else shared.activation
-        shared_mlp = make_mlp(
-            x, shared.gate_up, shared.down, shared.gate_up_bias, shared.down_bias, function
-        )
+        biases = shared.gate_up_bias, shared.down_bias
+        shared_mlp = make_mlp(x, shared.gate_up, shared.down, *biases, function, scope="shared.")
         shared_gate = None if shared.gate is None else Projection(shared.gate, None)
     args = _LayerArgs(
         vectors("x", x),

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from ._activation import Activation, activate, resolve
+from ._arguments import check_count
 from ._experts import experts
 from ._layer import LayerOptions, LayerRouting, SharedExpert, layer
 from ._parallel import Group, as_parallel
 from ._plan import Keep, plan
 from ._routing import GroupScore, Score, balance_loss, route, update_bias, z_loss
 from ._rows import grouped_linear
-from ._tensors import real_dtype, restore
+from ._tensors import real_dtype
 
 
 class MoEStatistics(NamedTuple):
@@ -69,14 +70,15 @@ class MoE(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if min(hidden, intermediate, k) < 1 or k > num_experts:
-            raise ValueError(
-                "expected positive widths and 1 <= k <= num_experts, "
-                f"got {hidden=}, {intermediate=}, {num_experts=}, {k=}"
-            )
-        if capacity_factor is not None and not capacity_factor > 0:
-            raise ValueError(f"capacity_factor: expected more than 0, got {capacity_factor}")
-        if shared_gate and not shared_intermediate:
+        check_count("hidden", hidden)
+        check_count("intermediate", intermediate)
+        check_count("num_experts", num_experts)
+        check_count("k", k, num_experts)
+        if capacity_factor is not None and not 0 < capacity_factor < math.inf:
+            raise ValueError(f"capacity_factor: expected a positive number, got {capacity_factor}")
+        if shared_intermediate:
+            check_count("shared_intermediate", shared_intermediate)
+        elif shared_gate:
             raise ValueError("shared_gate: there is no shared expert")
         self.num_experts, self.k, self.activation = num_experts, k, resolve(activation)
         self.score, self.renormalize, self.scale = score, renormalize, scale
@@ -184,7 +186,7 @@ class MoE(nn.Module):
 
         def linear(x: Tensor, weight: Tensor, bias: Tensor | None, wide: bool = False) -> Tensor:
             dtype = real_dtype(x.dtype) if wide else None
-            return restore(grouped_linear(x, weight, None, bias, dtype=dtype), x)
+            return grouped_linear(x, weight, None, bias, dtype=dtype)
 
         logits = linear(x, self.router, self.router_bias, wide=True)
         weights, ids = route(

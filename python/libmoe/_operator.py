@@ -78,11 +78,9 @@ class Operator(Call[Args]):
             leaves = self.schema.flatten(args)
             for i in self.tensors:
                 if hasattr(leaves[i], "device_mesh"):
-                    raise TypeError(f"{self.schema.paths[i]}: got a DTensor; pass its to_local()")
+                    raise TypeError(f"{self.arguments[i]}: got a DTensor; pass its to_local()")
                 if forward_ad._current_level >= 0 and _has_tangent(leaves[i]):
-                    raise NotImplementedError(
-                        f"{self.schema.paths[i]}: there is no forward-mode AD"
-                    )
+                    raise NotImplementedError(f"{self.arguments[i]}: there is no forward-mode AD")
             return self._dispatch(leaves, False)
         # Calls with one such input are spared the cost of flattening.
         if (len(self.learners) > 1 or args[0].requires_grad) and torch.is_grad_enabled():
@@ -118,7 +116,7 @@ class Operator(Call[Args]):
         for i in self.tensors:
             if leaves[i] is not None and leaves[i].device != device:
                 raise ValueError(
-                    f"{self.schema.paths[i]}: expected a tensor on {device}, "
+                    f"{self.arguments[i]}: expected a tensor on {device}, "
                     f"got one on {leaves[i].device}"
                 )
         if any(leaves[i] is not None for i in self.sum_of.values()):

@@ -1,15 +1,18 @@
 """The plan, which sorts slots by expert, and the tables that other stacks derive from it."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
+from ._arguments import check_choice, check_count
 from ._call import Results
 from ._operator import Operator
 from ._tensors import indices, matrix, optional_matrix
 
 Keep = Literal["lowest_slot", "first_choices", "largest_weight"]
+_KEEPS = get_args(Keep)
+_MOST_EXPERTS = 65535
 
 
 class Capacity(NamedTuple):
@@ -18,7 +21,11 @@ class Capacity(NamedTuple):
 
 
 def make_capacity(rows: int | None, keep: str) -> Capacity | None:
-    return None if rows is None else Capacity(rows, keep)
+    check_choice("keep", keep, _KEEPS)
+    if rows is None:
+        return None
+    check_count("capacity", rows)
+    return Capacity(rows, keep)
 
 
 class PlanArrays(NamedTuple):
@@ -45,6 +52,7 @@ class Plan(NamedTuple):
 
     def tile_maps(self, block: int = 16, sizes: int = 5) -> tuple[Tensor, Tensor]:
         """`tile_map` for block, 2*block, 4*block and so on, in one launch: a row for each size."""
+        check_count("sizes", sizes)
         offsets, tiles = _tiles(_TableArgs(self.offsets, arrays_of(self), block, sizes))
         return offsets, tiles
 
@@ -55,8 +63,7 @@ class Plan(NamedTuple):
 
     def align_blocks(self, block: int) -> tuple[Tensor, Tensor, Tensor]:
         """vLLM's `sorted_token_ids`, `expert_ids` and `num_tokens_post_padded`."""
-        if block < 1:
-            raise ValueError(f"block: expected 1 or more, got {block}")
+        check_count("block", block, 2**31 - 1)
         slots, owners, total = _blocks(_TableArgs(self.offsets, arrays_of(self), block, 1))
         return slots, owners, total
 
@@ -113,7 +120,7 @@ class _PlanArgs(NamedTuple):
 def _plan_results(args: _PlanArgs) -> Results:
     tokens, k = args.ids.shape
     experts, capacity = args.py_experts, args.capacity
-    rows = experts * max(capacity.rows, 0) if capacity and args.plan.padded else tokens * k
+    rows = experts * capacity.rows if capacity and args.plan.padded else tokens * k
     results: Results = {
         "plan.counts": ((experts,), torch.int32),
         "plan.offsets": ((experts + 1,), torch.int32),
@@ -145,8 +152,7 @@ def plan(
     `weights`), and `padded` starts expert e at row e*capacity. `expert_map` turns each id into a
     local expert, or into -1.
     """
-    if num_experts < 1:
-        raise ValueError(f"num_experts: expected 1 or more, got {num_experts}")
+    check_count("num_experts", num_experts, _MOST_EXPERTS)
     arrays = _plan(
         _PlanArgs(
             matrix("ids", ids),

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from . import _C, _device
+from ._arguments import check_count, check_tensor
 from ._call import Results
 from ._operator import Operator, needs_dispatcher
-from ._tensors import indices, matrix, real_dtype, restore, vectors
+from ._tensors import indices, per_token, real_dtype, restore, vectors
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "identity"]
 GroupScore = Literal["top2", "max"]
@@ -42,12 +43,9 @@ def make_routing(
     ids: Tensor | None,
 ) -> Routing:
     for name, count in ("k", k), ("groups", groups), ("keep_groups", keep_groups):
-        if count < 1:
-            raise ValueError(f"{name}: expected 1 or more, got {count}")
-    if bias is not None:
+        check_count(name, count, 2**31 - 1)
+    if isinstance(bias, Tensor):
         bias = bias.float().contiguous()
-    if ids is not None:
-        ids = matrix("ids", ids)
     return Routing(
         k, score, not renormalize, scale, groups, keep_groups, group_score, order, bias, ids
     )
@@ -76,7 +74,7 @@ _route = Operator(
 )
 
 
-@functools.lru_cache(maxsize=64)
+@functools.lru_cache(maxsize=64, typed=True)
 def _options(dtype: torch.dtype, id_dtype: torch.dtype, *routing: Any) -> bytes:
     weights, ids = (torch.empty(0, dtype=kind, device="meta") for kind in (dtype, id_dtype))
     fields = {"routing": make_routing(*routing), "weights": weights, "ids": ids}
@@ -140,16 +138,21 @@ def route(
     is_plain = ids is None and live_tokens is None and not needs_dispatcher(logits)
     if is_plain and logits.ndim == 2 and not logits.requires_grad:
         dtype = dtype or real_dtype(logits.dtype)
-        options = _options(
-            dtype, id_dtype, k, score, renormalize, scale, None,
-            groups, keep_groups, group_score, order, None,
-        )  # fmt: skip
-        if routed := _route_directly(logits, bias, k, dtype, id_dtype, options):
-            return routed
+        try:
+            options = _options(
+                dtype, id_dtype, k, score, renormalize, scale, None,
+                groups, keep_groups, group_score, order, None,
+            )  # fmt: skip
+        except (TypeError, ValueError):
+            pass  # the long way says why
+        else:
+            if routed := _route_directly(logits, bias, k, dtype, id_dtype, options):
+                return routed
 
     flat = vectors("logits", logits)
+    given = None if ids is None else per_token("ids", ids, logits)
     routing = make_routing(
-        k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, ids
+        k, score, renormalize, scale, bias, groups, keep_groups, group_score, order, given
     )
     dtype = dtype or real_dtype(flat.dtype)
     weights, chosen = _route(
@@ -193,8 +196,8 @@ def balance_loss(
     It is 1 when the load is even; transformers reports k times this. `counts` [E] are the slots
     of each expert before any dropping.
     """
-    if counts is None:
-        raise TypeError("counts: expected a tensor, got None")
+    check_tensor("counts", counts)
+    check_count("k", k)
     args = _LossesArgs(
         vectors("logits", logits),
         indices("counts", counts),
@@ -221,5 +224,7 @@ def _update_bias(bias: Tensor, counts: Tensor, rate: float) -> None:
 
 def update_bias(bias: Tensor, counts: Tensor, rate: float) -> None:
     """Balances load with no loss: adds rate * sign(mean(counts) - counts) to the fp32 `bias`."""
+    check_tensor("bias", bias)
+    check_tensor("counts", counts)
     with torch.no_grad():
         _update_bias(bias, counts, rate)

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ._arguments import check_choice
 from ._call import Results
 from ._operator import Operator
 from ._plan import Plan, PlanArrays, arrays_of
@@ -136,20 +137,24 @@ def grouped_linear(
 
     `weight` is [E, out, in]. `x_at` and `out_at` say how the vectors are ordered: sorted by
     expert, by slot, or one for each token. Absent slots give zeros. From rows to rows, `plan` may
-    be just the offsets [E + 1]; with None, `weight` is one matrix [out, in]. `dtype` may ask for
-    an fp32 result from 16-bit operands. With `accumulate_into`, shaped as `weight` and in its type
-    or fp32, backward adds the weight's gradient there and gives autograd none.
+    be just the offsets [E + 1]; with None, `weight` is one matrix [out, in] and the result has x's
+    leading dimensions. `dtype` may ask for an fp32 result from 16-bit operands. With
+    `accumulate_into`, shaped as `weight` and in its type or fp32, backward adds the weight's
+    gradient there and gives autograd none.
     """
-    x = vectors("x", x)
-    arrays = None
+    flat, arrays = vectors("x", x), None
+    if not isinstance(plan, Plan) and (x_at != "row" or out_at != "row"):
+        raise ValueError("plan: x_at and out_at need a Plan, unless both are 'row'")
+    check_choice("out_at", out_at, ("row", "slot"))
     if isinstance(plan, Plan):
         arrays, rows = arrays_of(plan), plan.row_to_slot.shape[0]
-        if x_at == "row" and x.shape[0] != rows:
+        if x_at == "row" and flat.shape[0] != rows:
             raise ValueError(
-                f"x: expected the plan's {rows} rows, got {x.shape[0]}; is x_at right?"
+                f"x: expected the plan's {rows} rows, got {flat.shape[0]}; is x_at right?"
             )
     elif plan is not None:
         arrays = PlanArrays(indices("plan", plan), None, None, False)
     scale = optional_matrix("weights", weights)
     projection = make_projection("weight", weight, bias, accumulate_into, x)
-    return _gemm(_GemmArgs(x, scale, projection, arrays, x_at, out_at, dtype))[0]
+    out = _gemm(_GemmArgs(flat, scale, projection, arrays, x_at, out_at, dtype))[0]
+    return restore(out, x) if plan is None else out

@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
+from ._arguments import check_tensor
+
 
 def matrix(name: str, tensor: Tensor) -> Tensor:
     """Merges the leading dimensions."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(tensor)}")
+    check_tensor(name, tensor)
     rank = tensor.ndim
     if rank == 2:
         return tensor
@@ -47,8 +48,7 @@ def indices(name: str, tensor: Tensor | None) -> Tensor | None:
     """A dense int32 list, from a list or a single number of either integer type."""
     if tensor is None:
         return None
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name}: expected a tensor, got {type(tensor)}")
+    check_tensor(name, tensor)
     if tensor.dtype == torch.int64:
         tensor = tensor.clamp(-1, 2**31 - 1).to(torch.int32)
     return tensor.view(1) if tensor.ndim == 0 else tensor.contiguous()

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ._arguments import check_count, check_tensor
+
 
 @dataclass(frozen=True, eq=False)
 class Mxfp4:
@@ -18,7 +20,7 @@ class Mxfp4:
 @dataclass(frozen=True, eq=False)
 class Fp8:
     """As DeepSeek-V3 ships it: a float8_e4m3fn `weight` [E, out, in], and an fp32 multiplier in
-    `scales` for each `block` of it."""
+    `scales` for each `block` of (outputs, inputs)."""
 
     weight: Tensor
     scales: Tensor
@@ -49,17 +51,33 @@ class Projection(NamedTuple):
     lora_b: Tensor | None = None
 
 
-def _quantised(name: str, weight: Mxfp4 | Fp8, bias: Tensor | None) -> Projection:
-    if isinstance(weight, Mxfp4):
-        blocks = weight.blocks
-        if blocks.dtype != torch.uint8 or blocks.ndim < 3 or blocks.shape[-1] != 16:
-            raise ValueError(
-                f"{name}.blocks: expected uint8 [..., out, in / 32, 16], "
-                f"got {blocks.dtype} {list(blocks.shape)}"
-            )
-        return Projection(blocks.flatten(-2), bias, None, weight.scales)
-    if min(weight.block) < 1:
-        raise ValueError(f"{name}.block: expected two positive lengths, got {weight.block}")
+def _check_type(name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+    check_tensor(name, tensor)
+    if tensor.dtype != dtype:
+        raise ValueError(f"{name}: expected {dtype}, got {tensor.dtype}")
+
+
+def _from_mxfp4(name: str, weight: Mxfp4, bias: Tensor | None) -> Projection:
+    blocks = weight.blocks
+    _check_type(name + ".blocks", blocks, torch.uint8)
+    _check_type(name + ".scales", weight.scales, torch.uint8)
+    if blocks.ndim < 3 or blocks.shape[-1] != 16:
+        raise ValueError(
+            f"{name}.blocks: expected shape [..., out, in / 32, 16], got {list(blocks.shape)}"
+        )
+    return Projection(blocks.flatten(-2), bias, None, weight.scales)
+
+
+def _from_fp8(name: str, weight: Fp8, bias: Tensor | None) -> Projection:
+    _check_type(name + ".weight", weight.weight, torch.float8_e4m3fn)
+    _check_type(name + ".scales", weight.scales, torch.float32)
+    if not isinstance(weight.block, (tuple, list)) or len(weight.block) != 2:
+        raise TypeError(
+            f"{name}.block: expected a pair (outputs, inputs) such as (128, 128), "
+            f"got {weight.block!r}"
+        )
+    for length in weight.block:
+        check_count(name + ".block", length)
     if torch.is_grad_enabled() and (weight.weight.requires_grad or weight.scales.requires_grad):
         raise ValueError(
             f"{name}: a quantised weight has no gradient; freeze it and its scales, "
@@ -78,11 +96,15 @@ def make_projection(
         raise TypeError(f"{name}: expected a tensor, Mxfp4, Fp8 or LoRA, got {type(weight)}")
     if total is not None:
         raise ValueError(f"accumulate_into: needs {name} to be a plain tensor")
-    if not isinstance(weight, LoRA):
-        return _quantised(name, weight, bias)
+    if isinstance(weight, Mxfp4):
+        return _from_mxfp4(name, weight, bias)
+    if isinstance(weight, Fp8):
+        return _from_fp8(name, weight, bias)
     if isinstance(weight.base, LoRA):
         raise TypeError(f"{name}.base: is a LoRA itself; join the two adapters along their rank")
-    base = make_projection(name, weight.base, bias, None, x)
+    base = make_projection(name + ".base", weight.base, bias, None, x)
+    check_tensor(name + ".a", weight.a)
+    check_tensor(name + ".b", weight.b)
     b = weight.b if weight.scale == 1 else weight.b * weight.scale
     adapter = weight.a.to(x.dtype).contiguous(), b.to(x.dtype).contiguous()
     return Projection(base.weight, bias, None, base.scales, base.block_out, base.block_in, *adapter)

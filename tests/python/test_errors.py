@@ -6,8 +6,8 @@ from libmoe import _device
 from reference import make_experts
 
 BAD_EXPERTS = [
-    ({"down": lambda t: t[:, :, :5]}, ValueError, r"experts\..*weight: expected .*, got "),
-    ({"gate_up": torch.Tensor.double}, ValueError, "experts.gate_up.weight: expected fp32.*fp64"),
+    ({"down": lambda t: t[:, :, :5]}, ValueError, "down: expected .*, got "),
+    ({"gate_up": torch.Tensor.double}, ValueError, "gate_up: expected fp32.*fp64"),
     ({"ids": torch.Tensor.float}, ValueError, "ids: expected int32 or int64"),
     ({"ids": torch.Tensor.short}, ValueError, "ids: libmoe does not take torch.int16"),
     ({"weights": lambda t: t[1:]}, ValueError, r"weights: expected .*37.*36"),
@@ -20,16 +20,32 @@ BAD_EXPERTS = [
     ({"x": lambda t: t.sum()}, ValueError, "x: expected at least one dimension"),
     ({"x": lambda t: t.tolist()}, TypeError, "x: expected a tensor"),
     ({"down": lambda t: t.tolist()}, TypeError, "down: expected a tensor"),
-    ({"down": lambda t: t[None, None]}, ValueError, "experts.down.weight: too many dimensions"),
+    ({"down": lambda t: t[None, None]}, ValueError, "down: too many dimensions"),
     ({"down": lambda t: None}, TypeError, "down: expected a tensor.*NoneType"),
-    ({"down": torch._neg_view}, ValueError, "experts.down.weight: a lazily negated view"),
+    ({"down": torch._neg_view}, ValueError, "down: a lazily negated view"),
     ({"x": lambda t: t.to("meta")}, ValueError, "x: .* on meta"),
-    ({"down": lambda t: t.to("meta")}, ValueError, "experts.down.weight: .* on meta"),
+    ({"down": lambda t: t.to("meta")}, ValueError, "down: .* on meta"),
     ({"activation": lambda _: "swoosh"}, ValueError, "activation: .*swiglu.*'swoosh'"),
-    ({"activation": lambda _: libmoe.Activation(limit=0)}, ValueError, "limit: may not be zero"),
-    ({"capacity": lambda _: 0}, ValueError, "capacity.rows: expected 1"),
-    ({"capacity": lambda _: 2**32 + 1}, ValueError, "capacity.rows: 4294967297 is out of range"),
-    ({"capacity": lambda _: 1.5}, TypeError, "capacity.rows: expected an int"),
+    (
+        {"activation": lambda _: libmoe.Activation(limit=0)},
+        ValueError,
+        "activation.limit: may not be zero",
+    ),
+    ({"capacity": lambda _: 0}, ValueError, "capacity: expected 1"),
+    ({"capacity": lambda _: 2**32 + 1}, ValueError, "capacity: 4294967297 is out of range"),
+    ({"capacity": lambda _: 1.5}, TypeError, "capacity: expected an int"),
+    ({"keep": lambda _: "heaviest"}, ValueError, "keep: expected 'lowest_slot' or"),
+    ({"down_bias": lambda _: torch.zeros(3)}, ValueError, "down_bias: expected"),
+    ({"gate_up": lambda t: (t, t[:, 1:])}, ValueError, r"gate_up\[1\]: expected shape"),
+    ({"gate_up": lambda t: libmoe.Fp8(t, t)}, ValueError, "gate_up.weight: expected torch.float8"),
+    (
+        {"gate_up": lambda t: libmoe.Fp8(t.to(torch.float8_e4m3fn), t, 128)},
+        TypeError,
+        "gate_up.block: expected a pair",
+    ),
+    ({"down": lambda t: libmoe.Mxfp4(None, t)}, TypeError, "down.blocks: expected a tensor"),
+    ({"down": lambda t: libmoe.LoRA(t, t, t[:1])}, ValueError, "down.b: expected shape"),
+    ({"accumulate_into": lambda _: torch.zeros(2)}, TypeError, "accumulate_into: expected a pair"),
 ]
 
 
@@ -37,32 +53,59 @@ BAD_EXPERTS = [
 def test_experts(device, changes, kind, message):
     operands = make_experts(device)
     operands |= {name: change(operands.get(name)) for name, change in changes.items()}
-    with pytest.raises(kind, match=message):
+    with pytest.raises(kind, match="^" + message):
         libmoe.experts(**operands)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"k": 9}, "top_k: expected 1 to 8"),
+        ({"k": 9}, "k: expected 1 to 8"),
         ({"k": 0}, "k: expected 1 or more"),
         ({"score": "tanh"}, "score: expected 'softmax' or 'sigmoid'.*'tanh'"),
         ({"scale": 0}, "scale: may not be zero"),
         ({"keep_groups": 0}, "keep_groups: expected 1 or more"),
         ({"groups": 3}, "groups: 3 does not divide"),
-        ({"bias": torch.zeros(7)}, "routing.bias: expected"),
-        ({"dtype": torch.float16}, "weights: expected fp32"),
+        ({"bias": torch.zeros(7)}, "bias: expected"),
+        ({"dtype": torch.float16}, "dtype: expected fp32"),
+        ({"id_dtype": torch.float32}, "id_dtype: expected int32"),
+        ({"ids": torch.zeros(3, 1, dtype=torch.int32)}, "ids: expected shape"),
     ],
 )
 def test_route(options, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(ValueError, match="^" + message):
         libmoe.route(torch.zeros(3, 8), **{"k": 2, **options})
+
+
+def test_a_tensor_is_not_taken_for_a_number():
+    with pytest.raises(TypeError, match=r"^scale: expected a number, got a tensor"):
+        libmoe.route(torch.zeros(3, 8), 2, scale=torch.tensor(2.0))
+
+
+def test_the_layer_and_the_gemm_name_their_own_arguments():
+    x, router, gate_up, down = map(torch.zeros, [(3, 8), (4, 8), (4, 6, 8), (4, 8, 3)])
+    plan, bad = libmoe.plan(torch.zeros(3, 2, dtype=torch.int32), 4), torch.zeros(5)
+    for name, option, value in [
+        ("router_bias", "router_bias", bad),
+        ("selection_bias", "selection_bias", bad),
+        ("shared.gate", "shared", libmoe.SharedExpert(gate_up[0], down[0], gate=bad)),
+        ("shared.down", "shared", libmoe.SharedExpert(gate_up[0], bad)),
+    ]:
+        with pytest.raises(ValueError, match=f"^{name}: expected"):
+            libmoe.layer(x, router, gate_up, down, 2, **{option: value})
+    for name, value in {
+        "x": x[:2], "weight": down, "bias": bad, "x_at": "tokens", "out_at": "token",
+        "dtype": torch.float16,
+    }.items():  # fmt: skip
+        arguments = {"x": x, "weight": gate_up, "plan": plan, "x_at": "token", name: value}
+        with pytest.raises(ValueError, match=f"^{name}: expected"):
+            libmoe.grouped_linear(**arguments)
 
 
 def test_a_meta_weight_is_refused_on_the_dispatchers_path_too():
     operands = make_experts("cpu")
     operands["down"] = operands["down"].to("meta")
-    with torch.autocast("cpu"), pytest.raises(ValueError, match=r"down\.weight: .* on meta"):
+    with torch.autocast("cpu"), pytest.raises(ValueError, match=r"^down: .* on meta"):
         libmoe.experts(**operands)
 
 

@@ -102,13 +102,13 @@ def test_refusals(device):
     for weight, complaint in [
         (libmoe.Fp8(f8.weight.clone().requires_grad_(), f8.scales, f8.block), "has no gradient"),
         (libmoe.Fp8(f8.weight, f8.scales), r"scales: expected shape \[1, 1, 1\], got \[1, 2, 2\]"),
-        (libmoe.Fp8(f8.weight, f8.scales, (16, 48)), "block_in: expected a multiple of 32"),
+        (libmoe.Fp8(f8.weight, f8.scales, (16, 48)), "block: expected a multiple of 32"),
         (libmoe.Fp8(f8.weight.mT.contiguous().mT, f8.scales, f8.block), "unit inner stride"),
-        (libmoe.Fp8(f8.weight.half(), f8.scales), "scales: the weight is not quantised"),
+        (libmoe.Fp8(f8.weight.half(), f8.scales), "weight: expected torch.float8_e4m3fn"),
         (f8.weight, "scales: missing"),
-        (libmoe.Mxfp4(mx.blocks, mx.scales.float()), "scales: expected e8m0, got fp32"),
-        (libmoe.Mxfp4(mx.blocks.flatten(-2), mx.scales), "blocks: expected uint8"),
-        (libmoe.LoRA(mx, a, a), r"lora_b: expected shape \[1, 32, 4\]"),
+        (libmoe.Mxfp4(mx.blocks, mx.scales.float()), "scales: expected torch.uint8"),
+        (libmoe.Mxfp4(mx.blocks.flatten(-2), mx.scales), "blocks: expected shape"),
+        (libmoe.LoRA(mx, a, a), r"weight.b: expected shape \[1, 32, 4\]"),
     ]:
         with pytest.raises(ValueError, match=complaint):
             libmoe.grouped_linear(x, weight, offsets)

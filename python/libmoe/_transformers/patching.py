@@ -84,6 +84,8 @@ def patch(model: nn.Module) -> Changes:
     Only `forward` methods are replaced. Modules, parameters, hooks and state dicts stay as they
     are, and every module is still called.
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model: expected an nn.Module, got {type(model)}")
     changes = Changes()
     _switch_experts(model, changes)
     names: dict[Any, str] = {module: name for name, module in model.named_modules()}
