@@ -26,11 +26,15 @@ file(CONFIGURE OUTPUT leaks.txt CONTENT "leak:libomp.so\n")
 set_tests_properties(core.threads PROPERTIES
   ENVIRONMENT LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_BINARY_DIR}/leaks.txt)
 
+add_library(core_faults STATIC faults.c runtime_failures.c)
+moe_target_defaults(core_faults)
+target_link_libraries(core_faults PUBLIC core_calls moe_static)
+target_link_options(core_faults INTERFACE
+  LINKER:--wrap=malloc,--wrap=calloc,--wrap=posix_memalign,--wrap=free)
+
 add_executable(failures_test failures_test.c)
 moe_target_defaults(failures_test)
-target_link_libraries(failures_test PRIVATE core_calls moe_static)
-target_link_options(failures_test PRIVATE
-  LINKER:--wrap=malloc,--wrap=calloc,--wrap=posix_memalign,--wrap=free)
+target_link_libraries(failures_test PRIVATE core_faults)
 add_test(NAME core.failures COMMAND failures_test)
 
 # Core is compiled again for the fuzzer, which is guided by its branches and not by the kernels'.

@@ -7,9 +7,12 @@ enum { ARENA_BYTES = 1 << 18, WORKSPACE_BYTES = 1 << 16, SAVED_BYTES = 1 << 14, 
 
 calls the;
 
+static const call_shape small = {6, 8, 5, 4, 2, MOE_F32};
+
 static moe_device *device;
 static char *arena;
 static float contents[ARENA_BYTES / sizeof(float)];
+static void *copy;   /* a device's copy of the arena, while operands are being placed in that */
 static int64_t used; /* negative while only shapes are wanted */
 
 int calls_open(void **state)
@@ -30,29 +33,37 @@ int calls_close(void **state)
 }
 
 /* The slack lets a test lengthen or shift an operand without reaching the next. */
-static void *take(int64_t bytes)
+static moe_buffer take(int64_t bytes)
 {
     if (used < 0)
-        return NULL;
-    void *memory = arena + used;
+        return (moe_buffer){NULL, 0, bytes};
+    const int64_t start = used;
     used += (bytes / MOE_BUFFER_ALIGNMENT + 2) * MOE_BUFFER_ALIGNMENT;
     assert_true(used <= ARENA_BYTES);
-    return memory;
+    return copy ? (moe_buffer){copy, start, bytes} : (moe_buffer){arena + start, 0, bytes};
+}
+
+static moe_tensor placed(moe_tensor tensor)
+{
+    const moe_buffer room = take(4 * tensor.shape[0] * tensor.stride[0]);
+    tensor.memory = room.memory;
+    tensor.offset = room.offset;
+    return tensor;
 }
 
 static moe_tensor stack(moe_dtype dtype, int64_t a, int64_t b, int64_t c)
 {
-    return moe_tensor_3d(take(4 * a * b * c), dtype, a, b, c);
+    return placed(moe_tensor_3d(NULL, dtype, a, b, c));
 }
 
 static moe_tensor matrix(moe_dtype dtype, int64_t a, int64_t b)
 {
-    return moe_tensor_2d(take(4 * a * b), dtype, a, b);
+    return placed(moe_tensor_2d(NULL, dtype, a, b));
 }
 
 static moe_tensor list(moe_dtype dtype, int64_t a)
 {
-    return moe_tensor_1d(take(4 * a), dtype, a);
+    return placed(moe_tensor_1d(NULL, dtype, a));
 }
 
 static void set_parameters(call_shape s)
@@ -128,9 +139,8 @@ static void set_calls(call_shape s)
     const moe_tensor d_rows = matrix(f, slots, s.hidden);
     const moe_tensor a = matrix(f, slots, s.width);
     const moe_tensor d_a = matrix(f, slots, s.width);
-    const moe_buffer saved = {take(SAVED_BYTES), 0, SAVED_BYTES};
-    the.context = (moe_context){
-        sizeof the.context, device, NULL, {take(WORKSPACE_BYTES), 0, WORKSPACE_BYTES}};
+    const moe_buffer saved = take(SAVED_BYTES);
+    the.context = (moe_context){sizeof the.context, device, NULL, take(WORKSPACE_BYTES)};
     set_parameters(s);
     set_bookkeeping(s, ids, weights);
     the.dispatch = (moe_dispatch_args){sizeof the.dispatch, &the.plan, x, rows};
@@ -172,7 +182,17 @@ static void set_calls(call_shape s)
 
 void calls_reset(void)
 {
-    calls_reset_to((call_shape){6, 8, 5, 4, 2, MOE_F32});
+    calls_reset_to(small);
+}
+
+void calls_reset_on(moe_device *other, void *memory)
+{
+    calls_reset();
+    used = 0;
+    copy = memory;
+    set_calls(small);
+    copy = NULL;
+    the.context.device = other;
 }
 
 void calls_reset_to(call_shape shape)

@@ -88,6 +88,8 @@ int calls_close(void **state);
 /* Small fp32 calls, with the same arbitrary contents in every operand each time. */
 void calls_reset(void);
 void calls_reset_to(call_shape shape);
+/* The small calls on another device, in `memory`, to which the caller copies calls_arena(). */
+void calls_reset_on(moe_device *other, void *memory);
 /* Calls of any size with null handles, for measuring. */
 void calls_reset_shapes(call_shape shape);
 

@@ -1,58 +1,13 @@
 /* Whichever allocation, copy or launch fails, the call gives a status, the next call works, and
- * nothing is leaked. The static library is linked here with its allocator wrapped, and its CPU
- * driver is copied into one, "flaky", that has only the required slots. */
+ * nothing is leaked. This is core's share: the CPU driver is copied into one, "flaky", that has
+ * only the required slots. */
 #include "calls.h"
+#include "faults.h"
 
 #include "core/registry.h"
 
-#include <errno.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
-
-static atomic_long countdown; /* the event that takes it to zero fails */
-static atomic_long live_blocks;
-
-static bool fails(void)
-{
-    return --countdown == 0;
-}
-
-static void *counted(void *memory)
-{
-    live_blocks += memory != NULL;
-    return memory;
-}
-
-/* NOLINTBEGIN(bugprone-reserved-identifier): the linker chooses these names */
-void *__real_malloc(size_t bytes);
-void *__real_calloc(size_t count, size_t bytes);
-int __real_posix_memalign(void **memory, size_t alignment, size_t bytes);
-void __real_free(void *memory);
-
-void *__wrap_malloc(size_t bytes)
-{
-    return fails() ? NULL : counted(__real_malloc(bytes));
-}
-
-void *__wrap_calloc(size_t count, size_t bytes)
-{
-    return fails() ? NULL : counted(__real_calloc(count, bytes));
-}
-
-int __wrap_posix_memalign(void **memory, size_t alignment, size_t bytes)
-{
-    const int error = fails() ? ENOMEM : __real_posix_memalign(memory, alignment, bytes);
-    live_blocks += error == 0;
-    return error;
-}
-
-void __wrap_free(void *memory)
-{
-    live_blocks -= memory != NULL;
-    __real_free(memory);
-}
-/* NOLINTEND(bugprone-reserved-identifier) */
 
 static moe_status fault(moe_message *why)
 {
@@ -110,7 +65,7 @@ static long fail_each_event(const char *backend, action *act, call_kind kind)
 {
     for (long event = 1;; event++) {
         calls_reset(); /* on a device of its own */
-        const long before = live_blocks;
+        const long before = live_objects;
         the.context.threads = 1; /* one of several threads may do without its buffer */
         countdown = event;
         moe_status status = moe_device_open(backend, NULL, &the.context.device);
@@ -127,7 +82,7 @@ static long fail_each_event(const char *backend, action *act, call_kind kind)
         if (the.context.device)
             assert_int_equal(act(kind), MOE_OK);
         moe_device_close(the.context.device);
-        if (live_blocks != before)
+        if (live_objects != before)
             fail_msg("call %d on %s, event %ld: a leak", kind, backend, event);
         if (!has_failed)
             return event - 1;

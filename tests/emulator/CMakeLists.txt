@@ -53,6 +53,14 @@ foreach(name emu32 emu64)
   moe_add_conformance(${name}.routing ${device} FILTER route/,plan/,tiles/4,blocks/,combine/)
 endforeach()
 
+if(TARGET core_faults)
+  add_executable(emulator_failures_test failures_test.c $<TARGET_OBJECTS:moe_emu64>)
+  moe_target_defaults(emulator_failures_test)
+  set_target_properties(emulator_failures_test PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(emulator_failures_test PRIVATE core_faults)
+  add_test(NAME emu64.failures COMMAND emulator_failures_test)
+endif()
+
 # The checks made on opening a device must find each defect that the emulator can put on.
 function(add_fault_test name fault expected)
   add_test(NAME ${name}.finds-${fault}

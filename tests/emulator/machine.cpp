@@ -10,6 +10,8 @@
 
 #include "tests/emulator/fibre.h"
 
+bool (*moe_emulator_fails)();
+
 namespace moe::emulator
 {
 

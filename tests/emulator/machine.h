@@ -5,6 +5,9 @@
 
 #include "backends/gpu/device.h"
 
+/* If a test sets this, it is asked before each call of the runtime. */
+extern "C" bool (*moe_emulator_fails)();
+
 namespace moe::emulator
 {
 

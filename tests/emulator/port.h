@@ -66,16 +66,21 @@ inline const char *take_error(Error error)
     return error;
 }
 
+inline Error planted()
+{
+    return moe_emulator_fails && moe_emulator_fails() ? "a planted fault" : success;
+}
+
 inline Error count_devices(int *count)
 {
     *count = 1;
-    return success;
+    return planted();
 }
 
 inline Error get_device(int *index)
 {
     *index = 0;
-    return success;
+    return planted();
 }
 
 inline Error set_device(int index)
@@ -91,7 +96,7 @@ inline Error read_properties(Device *device)
     device->shared_limit = emulator::shared_limit;
     device->memory_bytes = int64_t(1) << 30;
     snprintf(device->name, sizeof device->name, "Emulated GPU, warps of %d", emulator::warp);
-    return success;
+    return planted();
 }
 
 /* A handle is an address with its bits inverted: it faults if the host follows it, and points the
@@ -104,6 +109,8 @@ inline char *address(void *memory)
 
 inline Error allocate(void **memory, int64_t bytes)
 {
+    if (const Error error = planted())
+        return error;
     void *host;
     if (posix_memalign(&host, MOE_BUFFER_ALIGNMENT, size_t(bytes)) != 0)
         return "out of memory";
@@ -119,19 +126,23 @@ inline Error release(void *memory)
 
 inline Error upload(void *to, const void *host, int64_t bytes, void *)
 {
+    if (const Error error = planted())
+        return error;
     memcpy(to, host, size_t(bytes));
     return success;
 }
 
 inline Error download(void *host, const void *from, int64_t bytes, void *)
 {
+    if (const Error error = planted())
+        return error;
     memcpy(host, from, size_t(bytes));
     return success;
 }
 
 inline Error synchronize(void *)
 {
-    return success;
+    return planted();
 }
 
 inline bool can_address(const Device &, void *memory, int64_t, int64_t)
@@ -142,6 +153,8 @@ inline bool can_address(const Device &, void *memory, int64_t, int64_t)
 template <typename Params>
 Error launch(const Device &, void (*kernel)(Params), const Grid &grid, const Params &params, void *)
 {
+    if (const Error error = planted())
+        return error;
     const auto call = [&] { kernel(params); };
     using Call = decltype(call);
     return emulator::run_grid(

@@ -16,7 +16,18 @@ if(TARGET core_calls)
   moe_target_defaults(adoption_test)
   target_link_libraries(adoption_test PRIVATE core_calls moe OpenCL::OpenCL Threads::Threads)
   add_test(NAME opencl.adoption COMMAND adoption_test)
-  set_tests_properties(opencl.adoption PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 120)
+
+  add_executable(opencl_failures_test failures_test.c $<TARGET_OBJECTS:moe_opencl>)
+  moe_target_defaults(opencl_failures_test)
+  target_link_libraries(opencl_failures_test PRIVATE core_faults OpenCL::OpenCL)
+  foreach(name CreateContext ReleaseContext CreateCommandQueue ReleaseCommandQueue CreateBuffer
+      ReleaseMemObject CreateProgramWithSource ReleaseProgram CreateKernel ReleaseKernel BuildProgram
+      GetKernelWorkGroupInfo SetKernelArg EnqueueNDRangeKernel EnqueueWriteBuffer EnqueueReadBuffer
+      Finish)
+    target_link_options(opencl_failures_test PRIVATE LINKER:--wrap=cl${name})
+  endforeach()
+  add_test(NAME opencl.failures COMMAND opencl_failures_test)
+  set_tests_properties(opencl.adoption opencl.failures PROPERTIES SKIP_RETURN_CODE 77 TIMEOUT 300)
 endif()
 
 # Oclgrind finds races and stray accesses. Its launcher cannot follow dlopen, so it is named as a
