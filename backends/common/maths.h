@@ -5,7 +5,7 @@
  *              C++ gives `template <typename moe_real> __device__ inline`.
  *   MOE_EXP    optionally, the exponential to use.
  *
- * and have moe.h's enumerators, and exp, erf, log1p and sqrt for moe_real, in scope. */
+ * and have moe.h's enumerators, and exp, erfc, log1p and sqrt for moe_real, in scope. */
 #ifndef MOE_COMMON_MATHS_H
 #define MOE_COMMON_MATHS_H
 
@@ -38,7 +38,7 @@ MOE_MATHS moe_real moe_function_value(int function, moe_real alpha, moe_real g, 
         return g * s;
     }
     if (function == MOE_GELU) {
-        const moe_real cdf = (1 + erf(g * (moe_real)0.7071067811865476)) / 2;
+        const moe_real cdf = erfc(g * (moe_real)-0.7071067811865476) / 2; /* 1 + erf would cancel */
         *slope = cdf + g * (moe_real)0.3989422804014327 * MOE_EXP(-g * g / 2);
         return g * cdf;
     }

@@ -38,7 +38,7 @@ typedef struct moe_routing {
     moe_group_score group_score;
     int32_t reserved;
     double scale;         /* multiplies the weights; not zero; default 1 */
-    moe_tensor bias;      /* optional fp32 [E]: sways the choice, never the weight */
+    moe_tensor bias;      /* optional dense fp32 [E]: sways the choice, never the weight */
     moe_tensor given_ids; /* optional [T,k]: take these choices; an id outside [0,E) is absent */
 } moe_routing;
 

@@ -6,6 +6,7 @@ typedef struct activation_case {
     int64_t rows;
     int64_t width;
     moe_activation activation;
+    double centre; /* if z is to lie within 1 of this */
 } activation_case;
 
 #define UNGATED .gating = MOE_GATE_NONE
@@ -20,6 +21,7 @@ static const activation_case cases[] = {
     {{"gated-relu-squared", ALL, SMALL}, 19, 40, {.function = MOE_RELU_SQUARED, .limit = 3}},
     {{"silu", ALL, SMALL}, 19, 40, {UNGATED, .alpha = 1.702}},
     {{"gelu", ALL, SMALL}, 19, 40, {.function = MOE_GELU, UNGATED}},
+    {{"gelu-tail", BF16, SMALL}, 19, 40, {.function = MOE_GELU, UNGATED}, -6},
     {{"gelu-tanh", ALL, SMALL}, 19, 40, {.function = MOE_GELU_TANH, UNGATED}},
     {{"relu", ALL, SMALL}, 19, 40, {.function = MOE_RELU, UNGATED}},
     {{"relu-squared", ALL, SMALL}, 19, 40, {.function = MOE_RELU_SQUARED, UNGATED}},
@@ -46,11 +48,15 @@ static void run(check *c, const void *data)
     const double reach = activation.limit != 0 ? 1.25 * activation.limit : 4;
     draw_between(c, z.host, -reach, reach, 0);
     draw_between(c, first_rows(z.host, row->rows / 2), -reach, reach, 0.25);
+    if (row->centre != 0)
+        draw_between(c, z.host, row->centre - 1, row->centre + 1, 0);
     c->zeros_allowed = row->rows == 0;
 
     const ref_activated want =
         ref_activate(&activation, ref_load(ref_gated_part(z.host, 1, gating, 0)),
                      ref_load(ref_gated_part(z.host, 1, gating, 1)));
+    if (activation.limit == 7) /* the oracle has had gpt-oss's numbers from the table */
+        activation = moe_activation_gpt_oss();
     const moe_activation_args args = {sizeof args, &activation, z.device, a.device};
     RUN(c, moe_activation_forward(&c->context, &args));
     expect_close(c, a.name, a.host, want.a, BY_ROW);
