@@ -1,14 +1,17 @@
-/* The gradient of a routing weight that multiplies the experts' input, beside 16-bit activations.
+/* Backward for a routing weight that multiplies the experts' input, beside 16-bit activations.
  *
- * It is <d_z, W1 x>, one number for each slot, so no rounding on its way averages out: taken from
- * the 16-bit W2^T d_y, d_z and rows of d_x, about one token in 2000 would miss bf16's bound. So all
- * of it is made again in the real type, which costs a GEMM through each projection. */
+ * Its gradient, <W1^T d_z, x>, is one number for each slot, so no rounding on its way averages out.
+ * These two steps stand in for the ordinary GEMMs and leave their products in the real type, so
+ * that only d_z is rounded. They go in shares of columns, to stay within the same workspace. */
 #ifndef MOE_CORE_INPUT_WEIGHT_H
 #define MOE_CORE_INPUT_WEIGHT_H
 
 #include "core/mlp.h"
 
-void moe_input_weight_grad(moe_call *call, const moe_mlp_pass *pass, moe_tensor d_y,
-                           moe_tensor d_scale);
+void moe_input_weight_d_z(moe_call *call, const moe_mlp_pass *pass, moe_tensor d_y, moe_tensor d_z);
+
+/* `d_rows`, which is W1^T d_z, is optional. */
+void moe_input_weight_grad(moe_call *call, const moe_mlp_pass *pass, moe_tensor d_z,
+                           moe_tensor d_rows, moe_tensor d_scale);
 
 #endif

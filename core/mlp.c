@@ -168,12 +168,15 @@ static void lower_down_grads(moe_call *call, const moe_mlp_pass *pass,
         if (adds_bias)
             moe_projection_add_bias_dot(call, &down, mlp->down.bias, partial, d_scale);
     } else if (moe_present(&down.scaled_in)) {
-        const moe_tensor a = moe_take(call, d_y.dtype, map->rows, mlp->width);
+        const bool is_scaled = moe_present(&pass->out_scale);
+        const moe_tensor a =
+            is_scaled ? moe_take(call, d_y.dtype, map->rows, mlp->width) : down.scaled_in;
         moe_activate(call,
                      (moe_activation_desc){.map = *map, .act = mlp->act, .z = pass->z, .a = a});
-        moe_gather(call,
-                   (moe_gather_desc){
-                       .map = *map, .in = a, .scale = pass->out_scale, .out = down.scaled_in});
+        if (is_scaled)
+            moe_gather(call,
+                       (moe_gather_desc){
+                           .map = *map, .in = a, .scale = pass->out_scale, .out = down.scaled_in});
     }
     moe_projection_backward(call, steps, &mlp->down, &down, grads);
     call->top = mark;
@@ -199,23 +202,26 @@ moe_tensor moe_mlp_backward(moe_call *call, const moe_mlp_pass *pass,
                             bool wants_d_x)
 {
     const moe_mlp_checked *mlp = pass->mlp;
-    if (moe_present(&pass->in_scale) && moe_present(&d_scale) &&
-        d_y.dtype != moe_real_dtype(d_y.dtype)) {
-        moe_input_weight_grad(call, pass, d_y, d_scale);
-        d_scale = MOE_ABSENT;
-    }
     const bool scales_input = moe_present(&pass->in_scale) && moe_present(&d_scale);
     const bool needs_d_z = wants_d_x || moe_present(&d_scale) ||
                            moe_projection_learns(&grads->gate_up) ||
                            moe_projection_learns(&grads->up);
     const moe_tensor d_z =
         needs_d_z ? moe_take(call, d_y.dtype, pass->map.rows, mlp->z_width) : MOE_ABSENT;
-    lower_down_grads(call, pass, &grads->down, d_y, d_z, scales_input ? MOE_ABSENT : d_scale);
+    const bool rounds_less = scales_input && d_y.dtype != moe_real_dtype(d_y.dtype);
+    if (rounds_less)
+        moe_input_weight_d_z(call, pass, d_y, d_z);
+    lower_down_grads(call, pass, &grads->down, d_y, rounds_less ? MOE_ABSENT : d_z,
+                     scales_input ? MOE_ABSENT : d_scale);
     lower_gate_up_grads(call, pass, grads, d_z);
     if (!wants_d_x && !scales_input)
         return MOE_ABSENT;
 
     const moe_tensor d_rows = moe_take(call, d_y.dtype, pass->map.rows, d_y.shape[1]);
+    if (rounds_less) {
+        moe_input_weight_grad(call, pass, d_z, wants_d_x ? d_rows : MOE_ABSENT, d_scale);
+        return wants_d_x ? d_rows : MOE_ABSENT;
+    }
     moe_project_back(call, "d_x", (moe_row_gemm_desc){.map = pass->map, .in = d_z, .out = d_rows},
                      &mlp->gate_up, &mlp->up);
     if (scales_input)

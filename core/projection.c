@@ -2,26 +2,13 @@
 
 #include "core/kernels.h"
 
-static void narrow_weight(moe_projection *p, int dimension, int64_t block, int64_t first,
-                          int64_t count)
-{
-    p->weight = moe_narrow(p->weight, dimension, first, count);
-    if (block)
-        p->scales = moe_narrow(p->scales, dimension, first / block, moe_divide_up(count, block));
-}
-
-moe_projection moe_projection_outputs(moe_projection whole, int64_t first, int64_t count)
-{
-    narrow_weight(&whole, 1, whole.block_out, first, count);
-    whole.bias = moe_narrow(whole.bias, 1, first, count);
-    whole.lora_b = moe_narrow(whole.lora_b, 1, first, count);
-    return whole;
-}
-
 moe_projection moe_projection_inputs(moe_projection whole, int64_t first, int64_t count)
 {
-    narrow_weight(&whole, 2, whole.block_in, first, count);
+    const int64_t block = whole.block_in;
+    whole.weight = moe_narrow(whole.weight, 2, first, count);
     whole.lora_a = moe_narrow(whole.lora_a, 2, first, count);
+    if (block)
+        whole.scales = moe_narrow(whole.scales, 2, first / block, moe_divide_up(count, block));
     return whole;
 }
 

@@ -28,8 +28,7 @@ static inline bool moe_projection_learns(const moe_projection_grads *grads)
     return moe_projection_needs_in(grads) || moe_present(&grads->d_bias);
 }
 
-/* The projection to some of its outputs, or from some of its inputs. `first` starts a block. */
-moe_projection moe_projection_outputs(moe_projection whole, int64_t first, int64_t count);
+/* The projection from some of its inputs. `first` starts a block of scales. */
 moe_projection moe_projection_inputs(moe_projection whole, int64_t first, int64_t count);
 
 /* `desc` with the weights and biases of a projection. `second` is optional, and if it has a weight

@@ -112,7 +112,7 @@ static void prepare(check *c, const experts_case *row, fixture *f)
                        row->slot_layout);
     draw_ids(c, f->ids.host, row->expert_map ? 2 * s.experts : s.experts, row->ids);
     if (row->weight_on_input) /* z stays exact, though bf16 rounds w*x; some weights are 0 */
-        draw_between(c, f->weights.host, 0, 1, 1. / 32);
+        draw_between(c, f->weights.host, 0, 1, row->mlp.parameters.rank ? 0.5 : 1. / 32);
     else
         draw_between(c, f->weights.host, 0.125, 1, 0);
     fill_rows_from(f->x.host, f->live, NAN);

@@ -116,7 +116,7 @@ void gemm_run(check *c, const void *data)
     const operand out =
         output(c, "out", row->fp32_out ? MOE_F32 : c->dtype, dims2(slots, row->shape.out), ROWS);
     c->context.flags = row->flags;
-    c->narrow |= row->shape.in < 8 || row->shape.out < 8;
+    c->narrow = row->shape.in < 8 || row->shape.out < 8;
     c->zeros_allowed = slots == 0 || row->ids == ABSENT;
     const double bound = accuracy_bound(row->flags & MOE_ALLOW_TF32 ? MOE_F16 : c->dtype);
 

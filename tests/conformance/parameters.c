@@ -35,6 +35,26 @@ bool check_is_cpu(check *c)
     return strcmp(info.backend, "cpu") == 0;
 }
 
+static void draw_adapter(check *c, const projection *p, double amplitude, double step)
+{
+    const double reach = sqrt((p->options.dense_adapter ? 3. : 1.) / p->options.rank);
+    const bool is_sparse = step != 0 && !p->options.dense_adapter;
+    draw_between(c, p->lora_a.host, -amplitude, amplitude, step);
+    draw_between(c, p->lora_b.host, -reach, reach, step);
+    if (!is_sparse)
+        return;
+    /* Both products are exact in 16 bits if each row of lora_a picks two inputs, and lora_b is in
+     * sixteenths. So z is that of the merged weight. */
+    const moe_tensor a = ref_as_3d(p->lora_a.host);
+    fill_with(a, 0);
+    for (int64_t pick = 0; pick < 2 * a.shape[0] * a.shape[1]; pick++) {
+        const moe_tensor row =
+            ref_select(ref_select(a, pick / 2 / a.shape[1]), pick / 2 % a.shape[1]);
+        ref_set(&row, draw_below(c, row.shape[0]) * row.stride[0], pick % 2 ? 1 : -1);
+    }
+    draw_between(c, p->lora_b.host, -0.09, 0.09, 1. / 16);
+}
+
 projection projection_new(check *c, const char *name, parameter_options options, extent shape,
                           double deviation, double step)
 {
@@ -59,9 +79,7 @@ projection projection_new(check *c, const char *name, parameter_options options,
         a.size[shape.rank - 2] = b.size[shape.rank - 1] = options.rank;
         p.lora_a = input(c, joined(name, ".lora_a"), dtype, a, options.layout);
         p.lora_b = input(c, joined(name, ".lora_b"), dtype, b, options.layout);
-        /* The adapter's outputs are as large as the weight's. */
-        draw_between(c, p.lora_a.host, -amplitude, amplitude, step);
-        draw_between(c, p.lora_b.host, -sqrt(3. / options.rank), sqrt(3. / options.rank), step);
+        draw_adapter(c, &p, amplitude, step);
         p.call.lora_a = p.lora_a.device;
         p.call.lora_b = p.lora_b.device;
     }
@@ -127,7 +145,8 @@ const moe_projection_grads *projection_ask(check *c, projection *p, gradient_pic
 ref_projection projection_view(const projection *p)
 {
     return (ref_projection){with_experts(p, p->plain), with_experts(p, p->bias.host),
-                            with_experts(p, p->lora_a.host), with_experts(p, p->lora_b.host)};
+                            with_experts(p, p->lora_a.host), with_experts(p, p->lora_b.host),
+                            p->options.dense_adapter};
 }
 
 static ref_projection gradients_view(const projection *p)

@@ -17,8 +17,9 @@ typedef struct parameter_options {
     bool accumulate;
     bool other_grad_layout;
     moe_dtype codes; /* MOE_E2M1 or MOE_E4M3 for a quantised weight; `layout` is then its scales' */
-    int32_t block[2]; /* if not the default */
-    int32_t rank;     /* of an adapter */
+    int32_t block[2];   /* if not the default */
+    int32_t rank;       /* of an adapter */
+    bool dense_adapter; /* as large as the weight; the oracle then rounds its products too */
 } parameter_options;
 
 /* What a case does beyond one forward and one backward. */

@@ -10,15 +10,6 @@ static ref_matrix stored_projection(const ref_experts_args *args, int part, int6
     return ref_rounded(ref_project(projection, expert, in, args->storage), args->storage);
 }
 
-/* One part's share of <d_z, W1 x>: the gradient of a weight on the input. */
-static ref_matrix input_dots(const ref_experts_args *args, int part, int64_t expert, ref_matrix x,
-                             ref_matrix d_z)
-{
-    ref_projection unbiased = args->mlp->part[part];
-    unbiased.bias = (moe_tensor){0};
-    return ref_row_dots(d_z, ref_project(&unbiased, expert, x, args->storage));
-}
-
 static void add_expert(const ref_experts_args *args, int64_t e, const ref_experts_result *result)
 {
     const ref_projection *part = args->mlp->part;
@@ -46,15 +37,13 @@ static void add_expert(const ref_experts_args *args, int64_t e, const ref_expert
          * adapters' products would only add errors of its own. */
         const ref_matrix out = ref_project(&part[REF_DOWN], e, act.a, MOE_F64);
         const ref_matrix d_in = ref_project_back(&part[REF_GATE], e, d_gate, MOE_F64);
-        const ref_matrix d_w = on_input ? input_dots(args, REF_GATE, e, x, d_gate)
-                                        : ref_output_dots(&part[REF_DOWN], e, act.a, d_y, back);
         if (up.value)
             ref_add(d_in, ref_project_back(&part[REF_UP], e, d_up, MOE_F64));
-        if (up.value && on_input)
-            ref_add(d_w, input_dots(args, REF_UP, e, x, d_up));
         ref_add_rows(result->y, token, on_input ? out : ref_times(out, w));
         ref_add_rows(result->d_x, token, on_input ? ref_times(d_in, w) : d_in);
-        ref_add_rows(ref_reshape(result->d_weights, slots, 1), slot, d_w);
+        ref_add_rows(ref_reshape(result->d_weights, slots, 1), slot,
+                     on_input ? ref_row_dots(d_in, x)
+                              : ref_output_dots(&part[REF_DOWN], e, act.a, d_y, back));
     }
     if (args->wanted & REF_BY_EXPERT) {
         ref_projection_add(&result->grads[REF_DOWN], e, act.a, d_out);

@@ -14,6 +14,7 @@ ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_mat
     for (int64_t i = 0; bias.value && i < out.rows * out.columns; i++)
         ref_add_term(out, i, 1, bias, i % out.columns);
     if (projection->lora_a.dtype) {
+        storage = projection->rounds_adapter ? storage : MOE_F64;
         const ref_matrix narrow = ref_rounded(apply(projection->lora_a, expert, in), storage);
         ref_add(out, ref_rounded(apply(projection->lora_b, expert, narrow), storage));
     }
@@ -23,7 +24,8 @@ ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_mat
 ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out,
                             moe_dtype storage)
 {
-    ref_projection back = {.weight = moe_tensor_transpose(projection->weight)};
+    ref_projection back = {.weight = moe_tensor_transpose(projection->weight),
+                           .rounds_adapter = projection->rounds_adapter};
     if (projection->lora_a.dtype) {
         back.lora_a = moe_tensor_transpose(projection->lora_b);
         back.lora_b = moe_tensor_transpose(projection->lora_a);

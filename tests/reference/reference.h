@@ -168,6 +168,7 @@ typedef struct ref_projection {
     moe_tensor bias;
     moe_tensor lora_a; /* optional [E,rank,in] */
     moe_tensor lora_b; /* optional [E,out,rank] */
+    bool rounds_adapter;
 } ref_projection;
 
 /* A row for each expert. */
@@ -176,7 +177,7 @@ typedef struct ref_projection_grads {
     ref_matrix d_bias;
 } ref_projection_grads;
 
-/* An adapter's two products are rounded to `storage`, in either direction. Nothing else is. */
+/* Under `rounds_adapter` its two products are rounded to `storage`. Nothing else is. */
 ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_matrix in,
                        moe_dtype storage);
 ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out,
