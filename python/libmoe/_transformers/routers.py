@@ -20,9 +20,10 @@ def _logits(router: Any, x: Tensor) -> Tensor:
 
 def _fp32_logits(router: Any, x: Tensor) -> Tensor:
     """Products of 16-bit numbers are exact in fp32, so the operands need no widening."""
+    x = x.reshape(-1, x.shape[-1])
     if x.dtype == router.weight.dtype and x.dtype in (torch.float16, torch.bfloat16):
         return grouped_linear(x, router.weight, None, dtype=torch.float32)
-    return F.linear(x.reshape(-1, x.shape[-1]).float(), router.weight.float())
+    return F.linear(x.float(), router.weight.float())
 
 
 def _softmax(router: Any, hidden_states: Tensor) -> Routed:
