@@ -34,18 +34,18 @@ int32_t moe_cpu_threads(int32_t wanted)
 }
 #endif
 
-typedef void member_work(void *shared, int member);
+typedef void member_work(void *shared, int member, int members);
 
 /* The team is whole or absent, because GNU OpenMP ends and starts threads when its size changes. */
 static void run_team(const moe_launch *launch, int64_t tasks, member_work *work, void *shared)
 {
     const int threads = tasks > 1 ? moe_cpu_threads(launch->threads) : 1;
     if (threads == 1)
-        work(shared, 0);
+        work(shared, 0, 1);
 #ifdef _OPENMP
     else {
 #pragma omp parallel num_threads(threads)
-        work(shared, omp_get_thread_num());
+        work(shared, omp_get_thread_num(), threads);
     }
 #endif
 }
@@ -84,10 +84,10 @@ typedef struct run_state {
 } run_state;
 
 /* A member that gets no buffer leaves the tasks to the others. */
-static void run_member(void *shared, int member)
+static void run_member(void *shared, int member, int members)
 {
     run_state *state = shared;
-    const cpu_worker worker = {&state->next_task, state->tasks,
+    const cpu_worker worker = {&state->next_task, state->tasks, members,
                                take_buffer(state->buffers, member)};
     if (!worker.buffer)
         return;
@@ -116,11 +116,12 @@ typedef struct loop_state {
     _Atomic int64_t next_task;
 } loop_state;
 
-static void loop_member(void *shared, int member)
+static void loop_member(void *shared, int member, int members)
 {
     (void)member;
     loop_state *state = shared;
-    const cpu_worker worker = {&state->next_task, host_divide_up(state->items, state->grain), NULL};
+    const cpu_worker worker = {&state->next_task, host_divide_up(state->items, state->grain),
+                               members, NULL};
     for (int64_t task; cpu_claim(&worker, &task);)
         state->work(state->job, task * state->grain,
                     host_min((task + 1) * state->grain, state->items));

@@ -3,6 +3,7 @@
 #ifndef MOE_CPU_TEAM_H
 #define MOE_CPU_TEAM_H
 
+#include "core/host_map.h"
 #include "core/host_plan.h"
 
 #include <stdatomic.h>
@@ -22,6 +23,7 @@ typedef struct cpu_buffers {
 typedef struct cpu_worker {
     _Atomic int64_t *next_task;
     int64_t tasks;
+    int64_t members;
     void *buffer; /* CPU_BUFFER_BYTES that are this thread's alone */
 } cpu_worker;
 
@@ -30,6 +32,21 @@ static inline int cpu_claim(const cpu_worker *worker, int64_t *task)
 {
     *task = atomic_fetch_add_explicit(worker->next_task, 1, memory_order_relaxed);
     return *task < worker->tasks;
+}
+
+/* Takes up to `most` tasks from `first` on, all in one run of `run`, and returns how many. Shares
+ * shrink as the work runs out. */
+static inline int64_t cpu_claim_several(const cpu_worker *worker, int64_t run, int64_t most,
+                                        int64_t *first)
+{
+    *first = atomic_load_explicit(worker->next_task, memory_order_relaxed);
+    while (*first < worker->tasks) {
+        const int64_t share = host_divide_up(worker->tasks - *first, 2 * worker->members - 1);
+        const int64_t count = host_min(host_min(share, most), run - *first % run);
+        if (atomic_compare_exchange_weak(worker->next_task, first, *first + count))
+            return count;
+    }
+    return 0;
 }
 
 /* How many items of `elements` elements make one task. */

@@ -1,6 +1,6 @@
 /* Streaming [E,in,out] weights for a few experts. Sharing out their outputs would cut every line
  * into pieces too short to read at full speed, so threads take runs of whole lines instead. They
- * leave each run's sums in the scratch, where stream_task adds them in its usual order. */
+ * leave each run's sums in the scratch, where stream_tasks adds them in its usual order. */
 #ifndef MOE_CPU_KERNELS_FEW_RUNS_H
 #define MOE_CPU_KERNELS_FEW_RUNS_H
 
@@ -34,7 +34,7 @@ static void few_runs_work(const void *argument, const cpu_worker *worker)
     const moe_row_gemm_desc *desc = job->desc;
     const int64_t outputs = desc->weight.shape[1];
     const int64_t in_weight = host_divide_up(outputs, FEW_COLUMNS);
-    few_state *state = worker->buffer;
+    few_state *state = begin_streaming(job, worker);
     for (int64_t task; cpu_claim(worker, &task);) {
         const int64_t piece = task % count_pieces(desc);
         const int64_t index = task / count_pieces(desc) % count_runs(desc);

@@ -30,7 +30,7 @@ static void row_describe(const void *argument, step *next)
 {
     const row_job *job = argument;
     const moe_row_gemm_desc *desc = job->desc;
-    const row_task task = row_task_of(job, next->task);
+    const row_task task = row_tasks_of(job, next->task, 1);
     const depth_run run = depth_run_of(desc, next->index, BLOCK_DEPTH);
     next->rows = task.band.rows;
     next->columns = task.part[task.parts - 1].column + task.part[task.parts - 1].count;
@@ -51,7 +51,7 @@ static void row_describe(const void *argument, step *next)
 
 static row_task strip_task(const row_job *job, int64_t index, host_range rows)
 {
-    row_task task = row_task_of(job, index);
+    row_task task = row_tasks_of(job, index, 1);
     task.band.first += (int32_t)rows.begin;
     task.band.rows = (int32_t)(rows.end - rows.begin);
     return task;
@@ -159,17 +159,21 @@ static int64_t row_gemm_scratch(const void *argument)
 }
 
 static moe_status run_bands(const moe_launch *launch, row_job job, const band *begin,
-                            const band *end, int64_t columns, cpu_work *work)
+                            const band *end, int is_few)
 {
     const int64_t bands = end - begin;
     if (bands == 0)
         return MOE_OK;
     const int64_t weights = separate_weights(job.desc);
-    const int64_t widest = pairing(job.desc) == MOE_GATE_NONE ? columns : columns / 2;
     job.bands = begin;
-    job.width = share_columns(launch, bands * weights, job.outputs, widest, OUTPUT_UNIT);
+    if (is_few)
+        job.width = job.desc->d_scale.dtype || job.run_sums ? OUTPUT_UNIT : FEW_OUTPUTS;
+    else
+        job.width = share_columns(launch, bands * weights, job.outputs,
+                                  widest_task(job.desc, BLOCK_COLUMNS), OUTPUT_UNIT);
     job.across = weights * host_divide_up(job.outputs, job.width);
-    const moe_status status = moe_cpu_run(launch, bands * job.across, work, &job);
+    const moe_status status =
+        moe_cpu_run(launch, bands * job.across, is_few ? few_rows_work : many_rows_work, &job);
     if (status == MOE_OK && job.desc->d_scale.dtype)
         finish_dots(&job, bands);
     return status;
@@ -202,13 +206,10 @@ static moe_status row_gemm(const moe_launch *launch, const void *argument)
     }
     for (int64_t slot = 0; desc->d_scale.dtype && slot < desc->map.rows; slot++)
         host_set_slot(&desc->d_scale, slot, 0);
-    moe_status status =
-        run_bands(launch, job, begin, lists.many_end, BLOCK_COLUMNS, many_rows_work);
+    moe_status status = run_bands(launch, job, begin, lists.many_end, 0);
     if (status == MOE_OK)
         status = sum_runs(launch, &job, lists.few_begin, end);
-    return status != MOE_OK
-               ? status
-               : run_bands(launch, job, lists.few_begin, end, FEW_COLUMNS, few_rows_work);
+    return status != MOE_OK ? status : run_bands(launch, job, lists.few_begin, end, 1);
 }
 
 #endif

@@ -6,7 +6,7 @@
 
 #include "backends/cpu/kernels/block.h"
 
-/* Tasks start at multiples of this many outputs, and d_scale has a partial sum for each. */
+/* d_scale has a partial sum for this many outputs, so its tasks start at multiples of it. */
 enum { OUTPUT_UNIT = 64 };
 
 /* Entries `first` on: rows under a plan, and places in `slots` under ids. */
@@ -93,12 +93,19 @@ static inline const char *input_of(const row_job *job, int64_t index, int64_t fi
     return host_at(&desc->in, host_map_place(&desc->map, desc->in_at, at.row, at.slot), first);
 }
 
-static row_task row_task_of(const row_job *job, int64_t index)
+/* The outputs that `columns` sums can serve. */
+static inline int64_t widest_task(const moe_row_gemm_desc *desc, int64_t columns)
+{
+    return pairing(desc) == MOE_GATE_NONE ? columns : columns / 2;
+}
+
+/* Some neighbouring tasks of one band and weight, as one. */
+static row_task row_tasks_of(const row_job *job, int64_t index, int64_t tasks)
 {
     const moe_row_gemm_desc *desc = job->desc;
     const int64_t runs = job->across / separate_weights(desc);
     const int64_t first = index % runs * job->width;
-    const int64_t count = host_min(job->width, job->outputs - first);
+    const int64_t count = host_min(tasks * job->width, job->outputs - first);
     const part head = {&desc->weight, &desc->bias, first, first, count, 0};
     part tail = {&desc->weight2, &desc->bias2, first, job->outputs + first, count, 0};
     row_task task = {job->bands[index / job->across], 1, {head, tail}};

@@ -5,7 +5,7 @@
 typedef float moe_real;
 typedef float vec __attribute__((vector_size(32)));
 enum { LANES = 8, TILE_ROWS = 6, TILE_VECTORS = 2 };
-#define TIER_NEAR_PREFETCH 1024 /* reads a tenth faster on AMD processors */
+#define TIER_NEAR_PREFETCH 2304 /* reads a tenth faster on AMD processors */
 
 static inline float real_fma(float a, float b, float c)
 {
@@ -69,6 +69,7 @@ static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES
 
 /* The values have 16 bits, so a byte shuffle looks up each half. */
 #define TIER_LOOKS_UP
+#define TIER_INTEGER_ROWS 2
 typedef struct nibble_table {
     __m256i low, high;
 } nibble_table;
