@@ -15,7 +15,7 @@
 #endif
 
 enum {
-    CODE_STREAMS = 4,
+    CODE_STREAMS = LANES >= 8 ? 4 : 1,
     WORD_CODES = 8,
     LOAD_CODES = WORD_CODES * LANES,
     LOAD_BYTES = LOAD_CODES / 2,
@@ -106,7 +106,7 @@ static void mxfp4_arrange_inputs(mxfp4_state *state, few_inputs *in, int rows, i
 /* The lines taken at a time, which share each load of the inputs. */
 INLINE int code_streams(int rows)
 {
-    return CODE_STREAMS / rows;
+    return rows < CODE_STREAMS ? CODE_STREAMS / rows : 1;
 }
 
 /* A place in each stream's line. */
@@ -239,7 +239,7 @@ static __attribute__((noinline)) void mxfp4_stream(int rows, few_sums *sums,
     const int64_t stride = from->scaling->scales.stride[2];
     UNROLL
     for (int fixed = 1; fixed <= FEW_ROWS; fixed++)
-        if (fixed == rows && fixed == 1 && stride == 1) /* the usual case has a copy of its own */
+        if (fixed == rows && code_streams(fixed) > 2 && stride == 1) /* frees registers */
             mxfp4_dot_lines(1, sums, state, in, from, lines, length, 1);
         else if (fixed == rows)
             mxfp4_dot_lines(fixed, sums, state, in, from, lines, length, stride);

@@ -28,7 +28,14 @@ typedef struct weight_lines {
 /* More streams read faster, but each takes a register for each row. */
 INLINE int count_streams(int rows)
 {
-    return rows == 1 ? STREAMS : STREAMS / 2;
+    return rows == 1 && LANES >= 8 ? STREAMS : STREAMS / 2;
+}
+
+/* The weights that a stream takes for each prefetch. A whole cache line saves instructions, which
+ * is worth the code only for one row of wide vectors. */
+INLINE int64_t prefetched_together(int rows, moe_dtype dtype)
+{
+    return rows == 1 && LANES >= 8 ? CACHE_LINE / host_bytes(dtype) : LANES;
 }
 
 /* Streams take equal shares of the lines, so that each reads on through memory. Past the end they
@@ -56,7 +63,7 @@ INLINE void load_streams(int rows, vec to[STREAMS], const char *const line[STREA
             to[s] = vec_load_as(line[s], first, dtype);
         } else {
             moe_real lanes[LANES] = {0};
-            widen(lanes, line[s] + first * host_bytes(dtype), dtype, 1, from->length - first);
+            widen(lanes, line[s] + first * host_bytes(dtype), dtype, 1, host_min(LANES, from->length - first));
             to[s] = vec_load(lanes);
         }
 }
@@ -82,7 +89,7 @@ INLINE void dot_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
                 from->first + stream_line(from->lines, count_streams(rows), turn, s) * from->step;
         vec dots[FEW_ROWS][STREAMS] = {{{0}}};
         vec weights[STREAMS];
-        const int64_t together = CACHE_LINE / host_bytes(dtype);
+        const int64_t together = prefetched_together(rows, dtype);
         int64_t k = 0;
         for (; k + together <= from->length; k += together) {
             prefetch_streams(rows, line, from, k, dtype);
@@ -92,11 +99,7 @@ INLINE void dot_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
                 add_dots(rows, dots, in, k + i, weights);
             }
         }
-        for (; k + LANES <= from->length; k += LANES) {
-            load_streams(rows, weights, line, from, k, dtype, 1);
-            add_dots(rows, dots, in, k, weights);
-        }
-        if (k < from->length) {
+        for (; k < from->length; k += LANES) {
             load_streams(rows, weights, line, from, k, dtype, 0);
             add_dots(rows, dots, in, k, weights);
         }
@@ -141,7 +144,7 @@ INLINE void add_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
                 factors[i][s] = vec_splat(in[i][k]);
         }
         vec weights[STREAMS];
-        const int64_t together = CACHE_LINE / host_bytes(dtype);
+        const int64_t together = prefetched_together(rows, dtype);
         int64_t column = 0;
         for (; column + together <= from->length; column += together) {
             prefetch_streams(rows, line, from, column, dtype);
@@ -151,11 +154,7 @@ INLINE void add_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
                 add_scaled(rows, sums, column + i, factors, weights);
             }
         }
-        for (; column + LANES <= from->length; column += LANES) {
-            load_streams(rows, weights, line, from, column, dtype, 1);
-            add_scaled(rows, sums, column, factors, weights);
-        }
-        if (column < from->length) {
+        for (; column < from->length; column += LANES) {
             load_streams(rows, weights, line, from, column, dtype, 0);
             add_scaled(rows, sums, column, factors, weights);
         }
