@@ -157,6 +157,7 @@ def forward_table(options: argparse.Namespace) -> None:
         print_row(f"{threads} thread{'s' * (threads > 1)}", *rates, *shares)
 
 
+@torch.no_grad()
 def decode_table(options: argparse.Namespace) -> None:
     print_head("`qwen3-30b`, bf16, T 1", "loop", "`grouped_mm`", "libmoe", "reading", "share")
     ceilings, experts = load_ceilings(), Experts(128, 8, torch.bfloat16)
@@ -168,7 +169,7 @@ def decode_table(options: argparse.Namespace) -> None:
     starts = itertools.cycle(range(0, (experts.gate_up.nbytes >> 20) - megabytes, megabytes))
 
     def decode(name: str) -> None:
-        experts.infer(name, x, next(ids), weights)
+        experts.forward(name, x, next(ids), weights)
 
     def read() -> None:
         start = other.data_ptr() + (next(starts) << 20)
@@ -192,6 +193,7 @@ def decode_table(options: argparse.Namespace) -> None:
             weight.data = weight.data.view(weight.mT.shape).mT
 
 
+@torch.no_grad()
 def quantised_table(options: argparse.Namespace) -> None:
     print_head("`qwen3-30b`, T 1", "bf16", "MXFP4", "speed-up")
     count, top_k = 128, 8

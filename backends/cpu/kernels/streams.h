@@ -63,7 +63,8 @@ INLINE void load_streams(int rows, vec to[STREAMS], const char *const line[STREA
             to[s] = vec_load_as(line[s], first, dtype);
         } else {
             moe_real lanes[LANES] = {0};
-            widen(lanes, line[s] + first * host_bytes(dtype), dtype, 1, host_min(LANES, from->length - first));
+            widen(lanes, line[s] + first * host_bytes(dtype), dtype, 1,
+                  host_min(LANES, from->length - first));
             to[s] = vec_load(lanes);
         }
 }
