@@ -32,7 +32,7 @@ __device__ inline char *shared_memory()
     return dynamic_shared;
 }
 
-/* The whole warp takes part in each of these four. */
+/* The whole warp takes part in each of these, down to warp_max. */
 template <typename T>
 __device__ inline T shuffle(T value, int lane)
 {

@@ -1,4 +1,4 @@
-/* NVIDIA's port of backends/gpu. docs/platforms.md lists what a port supplies. */
+/* NVIDIA's port of backends/gpu. docs/porting.md lists what a port supplies. */
 #ifndef MOE_CUDA_PORT_H
 #define MOE_CUDA_PORT_H
 

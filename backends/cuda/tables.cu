@@ -8,8 +8,8 @@ namespace moe
 const RowGemmKernel *const *port_row_gemms()
 {
     static const RowGemmKernel *const table[] = {
-        &sm80::coded_decode,   &sm80::decode,   &sm90::row_gemm,
-        &sm90::split_row_gemm, &sm80::row_gemm, nullptr,
+        &sm90::coded_row_gemm, &sm80::coded_decode, &sm80::decode, &sm90::row_gemm,
+        &sm90::split_row_gemm, &sm80::row_gemm,     nullptr,
     };
     return table;
 }

@@ -1,6 +1,6 @@
 /* The activation on its own, where a warp takes one segment of a row, and its gradient, where a
  * warp takes a whole row so that it can sum d_scale. */
-#include "backends/gpu/gated.h"
+#include "backends/gpu/chunk_pair.h"
 #include "backends/gpu/maths.h"
 #include "backends/gpu/row_map.h"
 #include "backends/gpu/segments.h"

@@ -38,7 +38,8 @@ struct CodedRowGemm : RowGemm<T, Act> {
     }
 };
 
-/* Which kernel runs, and so a token's bits, depends on the batch. */
+/* Not under MOE_BATCH_INVARIANT, as which kernel runs, and so a token's bits, depends on the batch.
+ */
 inline bool coded_tiles_can_run(const moe_row_gemm_desc &desc)
 {
     moe_row_gemm_desc plain = desc;
@@ -51,6 +52,7 @@ inline bool coded_tiles_can_run(const moe_row_gemm_desc &desc)
             desc.scaling2.scales.stride[2] == desc.scaling.scales.stride[2]);
 }
 
+/* Whether they can run, and there are few enough rows that they should. */
 inline bool coded_tiles_accept(const moe_row_gemm_desc &desc)
 {
     return coded_tiles_can_run(desc) &&

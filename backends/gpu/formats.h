@@ -37,6 +37,15 @@ auto with_format(moe_dtype dtype, Body body)
 template <typename T>
 constexpr int exponent_width = is_same<T, f16> ? MOE_F16_EXPONENT : MOE_BF16_EXPONENT;
 
+template <typename T>
+constexpr int exponent_bias = (1 << (exponent_width<T> - 1)) - 1;
+
+template <typename T>
+__device__ inline uint32_t power_of_two_pair(uint32_t exponent)
+{
+    return (exponent + exponent_bias<T>)*(0x10001u << (15 - exponent_width<T>));
+}
+
 template <typename Format, typename T>
 constexpr int shortfall = MOE_CODES_SHORTFALL(Format::exponent, exponent_width<T>);
 

@@ -41,12 +41,14 @@ struct Gate {
     __device__ float operator()(float gate, float up, float *by_gate, float *by_up) const
     {
         const float g = moe_clamp_gate(gate, limit);
-        const float u = moe_clamp_up(up, limit) + up_offset;
-        const float cubic = beta * g * g;
-        const float s = fast_sigmoid(g * (alpha + cubic));
+        const bool is_clamped = fabsf(up) > limit;
+        const float u = (is_clamped ? copysignf(limit, up) : up) + up_offset;
+        const float factor = fmaf(beta * g, g, alpha);
+        const float s = fast_sigmoid(g * factor);
         const float f = g * s;
-        *by_gate = gate > limit ? 0 : (s + f * (1 - s) * (alpha + 3 * cubic)) * u;
-        *by_up = fabsf(up) > limit ? 0 : f;
+        const float slope = fmaf(fmaf(-f, s, f), fmaf(3, factor, -2 * alpha), s);
+        *by_gate = gate > limit ? 0 : slope * u;
+        *by_up = is_clamped ? 0 : f;
         return f * u;
     }
 

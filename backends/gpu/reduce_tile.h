@@ -4,6 +4,7 @@
 #define MOE_GPU_REDUCE_TILE_H
 
 #include "backends/gpu/chunk.h"
+#include "backends/gpu/divisor.h"
 #include "backends/gpu/gemm_table.h"
 
 namespace moe
@@ -46,24 +47,6 @@ inline int64_t splits_bytes(const Device &device, const moe_reduce_gemm_desc &de
     const int size = size_of(real_of(desc.left.dtype));
     return splits > 1 ? splits * shape[0] * shape[1] * shape[2] * size : 0;
 }
-
-/* Divides numbers below 2^31 by a multiplication and a shift. */
-struct Divisor {
-    uint32_t factor;
-    int shift = 31;
-
-    explicit Divisor(uint32_t divisor)
-    {
-        while (uint64_t(1) << (shift - 31) < divisor)
-            shift++;
-        factor = uint32_t(ceil_div(uint64_t(1) << shift, divisor));
-    }
-
-    __device__ uint32_t divide(uint32_t number) const
-    {
-        return uint32_t(uint64_t(number) * factor >> shift);
-    }
-};
 
 template <typename T>
 struct ReduceOperand {

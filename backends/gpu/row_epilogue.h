@@ -4,7 +4,7 @@
 #ifndef MOE_GPU_ROW_EPILOGUE_H
 #define MOE_GPU_ROW_EPILOGUE_H
 
-#include "backends/gpu/gated.h"
+#include "backends/gpu/chunk_pair.h"
 #include "backends/gpu/row_tile.h"
 
 namespace moe

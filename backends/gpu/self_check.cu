@@ -99,8 +99,10 @@ struct Trial {
 
     void call(port::Error error)
     {
-        if (status == MOE_OK)
-            status = check(error, "checking the device", launch.why);
+        moe_message unheard;
+        const moe_status latest =
+            check(error, "checking the device", status == MOE_OK ? launch.why : &unheard);
+        status = status == MOE_OK ? latest : status;
     }
 
     template <typename Desc>
@@ -112,8 +114,10 @@ struct Trial {
 
     void download()
     {
-        call(port::download(host, port::address(memory), sizeof *host, nullptr));
-        call(port::synchronize(nullptr));
+        if (status == MOE_OK)
+            call(port::download(host, port::address(memory), sizeof *host, nullptr));
+        if (status == MOE_OK)
+            call(port::synchronize(nullptr));
     }
 
     void check_warps()
@@ -234,6 +238,8 @@ moe_status check_device(Device *device, bool log, moe_message *why)
         trial.check_tiers(MOE_F16, log);
         trial.check_tiers(MOE_BF16, log);
         trial.call(port::release(trial.memory));
+    } else {
+        trial.status = MOE_ERROR_MEMORY;
     }
     free(trial.host);
     return trial.status;

@@ -77,14 +77,15 @@ struct SumParams {
     bool accumulate;
 };
 
-/* Each thread looks up one row of a batch for all, as that costs more than adding a chunk. */
+/* Each thread looks up a few rows of a batch for all, as that costs more than adding a chunk. */
 template <typename T, bool Packed>
 __global__ void __launch_bounds__(threads) column_sum_kernel(const SumParams<T> p)
 {
     using R = Real<T>;
     constexpr int in_flight = Packed ? 16 / sizeof(T) : 1;
-    __shared__ int64_t starts[threads];
-    __shared__ R weights[threads];
+    constexpr int lookups = 4, batch = lookups * threads;
+    __shared__ int places[batch];
+    __shared__ R weights[batch];
     __shared__ R parts[sum_depth][sum_columns + 1];
     /* Experts share their tokens, so there the blocks of one column follow each other through L2.
      */
@@ -98,15 +99,29 @@ __global__ void __launch_bounds__(threads) column_sum_kernel(const SumParams<T> 
     const int column = first_column + within;
     port::enter_kernel();
     const Span rows = p.map.rows_of(expert).part(blockIdx.y, gridDim.y);
+    const bool needs_slots = p.in_at != MOE_AT_ROW || p.scale.data;
 
     Chunk<R> sum = {};
-    for (int64_t first = rows.begin; first < rows.end; first += threads) {
-        const int count = int(lesser<int64_t>(threads, rows.end - first));
-        const int row = int(first) + lesser(int(threadIdx.x), count - 1), slot = p.map.slot_of(row);
-        const R weight = p.scale.load_slot(slot, R(1));
+    for (int64_t first = rows.begin; first < rows.end; first += batch) {
+        const int count = int(lesser<int64_t>(batch, rows.end - first));
+        int slots[lookups] = {};
+        R scales[lookups];
+        const auto row_of = [&](int i) {
+            return int(first) + lesser(i * threads + int(threadIdx.x), count - 1);
+        };
+#pragma unroll
+        for (int i = 0; i < lookups && needs_slots; i++)
+            slots[i] = p.map.slot_of(row_of(i));
+#pragma unroll
+        for (int i = 0; i < lookups; i++)
+            scales[i] = p.scale.load_slot(slots[i], R(1));
         __syncthreads();
-        starts[threadIdx.x] = p.map.place(p.in_at, row, slot) * p.in.stride;
-        weights[threadIdx.x] = int(threadIdx.x) < count ? weight : 0;
+#pragma unroll
+        for (int i = 0; i < lookups; i++) {
+            const int at = i * threads + threadIdx.x;
+            places[at] = p.map.place(p.in_at, row_of(i), slots[i]);
+            weights[at] = at < count ? scales[i] : 0;
+        }
         __syncthreads();
 #pragma unroll 1
         for (int base = level; base < count && column < p.width; base += in_flight * sum_depth) {
@@ -114,8 +129,8 @@ __global__ void __launch_bounds__(threads) column_sum_kernel(const SumParams<T> 
 #pragma unroll
             for (int i = 0; i < in_flight; i++) {
                 if (base + i * sum_depth < count)
-                    loaded[i] = fetch_chunk<Packed>(
-                        p.in.data + starts[base + i * sum_depth] + column, p.width - column);
+                    loaded[i] = fetch_chunk<Packed>(p.in[places[base + i * sum_depth]] + column,
+                                                    p.width - column);
             }
 #pragma unroll
             for (int i = 0; i < in_flight; i++)

@@ -81,7 +81,8 @@ void draw_quantised(check *c, const char *name, parameter_options options, exten
 #define MX .codes = MOE_E2M1
 #define FP8 .codes = MOE_E4M3
 
-/* Shapes are T, H, I, E, k. A GPU decodes in place up to 32 rows an expert, and widens for more. */
+/* Shapes are T, H, I, E, k. Most GPUs decode in place up to 32 rows an expert and widen for more,
+ * and Hopper has a tiled kernel for those between 8 and 768. */
 /* clang-format off */
 static const experts_case in_experts[] = {
     {{"mxfp4-gpt-oss", COMMON, SMALL}, {3, 96, 64, 4, 2}, WILD, INFERENCE, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
@@ -105,6 +106,10 @@ static const experts_case in_experts[] = {
     {{"fp8-decode-31", COMMON, NORMAL}, {31, 336, 144, 5, 3}, WILD, INFERENCE, {{COLUMNS, BIAS, FP8, .block = {24, 192}}, .two_tensors = true}},
     {{"fp8-deep", COMMON, NORMAL}, {2, 4240, 32, 2, 1}, UNIFORM, FORWARD_ONLY, {{FP8, .block = {1, 96}}}},
     {{"mxfp4-tiles", COMMON, NORMAL}, {300, 288, 160, 5, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
+    {{"mxfp4-halves", COMMON, NORMAL}, {500, 352, 160, 5, 2}, HOT, INFERENCE, {{COLUMNS, FP32_BIAS, MX}}},
+    {{"mxfp4-many-experts", HALVES, NORMAL}, {640, 96, 32, 140, 2}, WILD, FORWARD_ONLY, {{MX}, .two_tensors = true}},
+    {{"mxfp4-many-rows", HALVES, NORMAL}, {800, 64, 32, 2, 2}, UNIFORM, FORWARD_ONLY, {{MX}}},
+    {{"adapters-mxfp4-tiles", COMMON, NORMAL}, {300, 288, 160, 4, 2}, RAGGED, FORWARD_ONLY, {{ROWS, BIAS, MX, .rank = 8}, GPT_OSS_ACTIVATION}},
     {{"fp8-tiles", COMMON, NORMAL}, {300, 328, 136, 5, 2}, RAGGED, INFERENCE, {{FP8}}},
     {{"fp8-boxes", COMMON, NORMAL}, {700, 336, 192, 5, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, FP8}}},
     {{"fp8-boxes-two-tensors", COMMON, NORMAL}, {300, 592, 144, 3, 2}, HOT, INFERENCE, {{COLUMNS, FP8, .block = {64, 192}}, .two_tensors = true}},
@@ -135,13 +140,16 @@ typedef struct code_case {
     case_head head;
     moe_dtype codes;
     int64_t rows;
+    bool narrow_out; /* of the input's type, and not fp32 */
 } code_case;
 
 static const code_case every_code[] = {
-    {{"mxfp4", COMMON, SMALL}, MOE_E2M1, 2},
-    {{"fp8", COMMON, SMALL}, MOE_E4M3, 2},
-    {{"mxfp4-widened", COMMON, SMALL}, MOE_E2M1, 40},
-    {{"fp8-widened", COMMON, SMALL}, MOE_E4M3, 40},
+    {{"mxfp4", COMMON, SMALL}, MOE_E2M1, 2, false},
+    {{"fp8", COMMON, SMALL}, MOE_E4M3, 2, false},
+    {{"mxfp4-widened", COMMON, SMALL}, MOE_E2M1, 40, false},
+    {{"fp8-widened", COMMON, SMALL}, MOE_E4M3, 40, false},
+    {{"mxfp4-narrow", COMMON, SMALL}, MOE_E2M1, 40, true},
+    {{"fp8-narrow", COMMON, SMALL}, MOE_E4M3, 40, true},
 };
 
 /* Output i is one code times one scale, and so exact. Under FP8 the code is i. Under MXFP4 the
@@ -175,7 +183,8 @@ static void run_every_code(check *c, const void *data)
                         (is_mx ? ref_code_value(MOE_E8M0, scale) : 0.75));
     }
     const operand in = input(c, "in", c->dtype, dims2(row->rows, INPUTS), ROWS);
-    const operand out = output(c, "out", MOE_F32, dims2(row->rows, OUTPUTS), ROWS);
+    const operand out =
+        output(c, "out", row->narrow_out ? c->dtype : MOE_F32, dims2(row->rows, OUTPUTS), ROWS);
     fill_with(in.host, 1);
     const moe_gemm_args args = {
         .size = sizeof args, .projection = &device, .in = in.device, .out = out.device};

@@ -25,8 +25,7 @@ struct CodedProduct {
     static constexpr int lines = 2 * coded_squares; /* of a lane: 8 apart */
     static constexpr int pack_depth = 128 / Format::width, step_depth = 4 * pack_depth;
     static constexpr int chunks = pack_depth / chunk_size;
-    static constexpr int mantissa = 15 - exponent_width<T>;
-    static constexpr int bias = (1 << (exponent_width<T> - 1)) - 1;
+    static constexpr int bias = exponent_bias<T>;
 
     /* An MXFP4 scale in this range, with the shortfall made good, is a normal number of type T. */
     static constexpr unsigned lowest_scale = greater(128 - bias - shortfall<Format, T>, 1);
@@ -101,11 +100,6 @@ struct CodedProduct {
         return found > (is_mx ? highest_scale - lowest_scale : 0);
     }
 
-    __device__ static uint32_t power_of_two_pair(uint32_t exponent)
-    {
-        return (exponent + bias) * (0x10001u << mantissa);
-    }
-
     /* Pair i of a pack. MXFP4 scales differ within a quad, so they multiply the weights. */
     template <bool Unusual>
     __device__ static uint32_t weights(const Step &step, int line, int i)
@@ -115,9 +109,9 @@ struct CodedProduct {
             decode_pair<Format, T, Unusual>(step.codes[line].words[i / pairs], i % pairs);
         if constexpr (is_mx && !Unusual)
             return Isa::template multiply_pairs<T>(
-                small, power_of_two_pair(step.scales[line] - 127 + shortfall<Format, T>));
+                small, power_of_two_pair<T>(step.scales[line] - 127 + shortfall<Format, T>));
         const uint32_t unscaled =
-            Isa::template multiply_pairs<T>(small, power_of_two_pair(shortfall<Format, T>));
+            Isa::template multiply_pairs<T>(small, power_of_two_pair<T>(shortfall<Format, T>));
         if constexpr (is_mx) {
             const float scale = Format::value_of(step.scales[line]);
             return narrow_pair<T>(widen_low<T>(unscaled) * scale, widen_high<T>(unscaled) * scale);

@@ -8,6 +8,7 @@ namespace moe::sm90
 {
 
 extern const RowGemmKernel row_gemm;
+extern const RowGemmKernel coded_row_gemm;
 extern const ReduceGemmKernel reduce_gemm;
 
 /* For fp32. */

@@ -31,13 +31,15 @@ constexpr int b_boxes = tile_width / box;
 constexpr int stage_bytes = (a_boxes + b_boxes) * box_bytes;
 constexpr int warp_staging_bytes = 16 * 256; /* half of a warp's share of a tile, in 16 bits */
 
+constexpr int most_sorted = 1024;
+
 struct Shared {
     char stage[stages][stage_bytes];
     char staging[multiplier_warps][warp_staging_bytes];
     int4 notice[stages];
     uint64_t full[stages];
     uint64_t empty[stages];
-    uint64_t landed[stages][loader_warps]; /* for decoder.h */
+    uint16_t order[most_sorted]; /* for reduce_schedule.h */
 };
 
 /* Swizzled boxes start on 1024 bytes, which dynamic shared memory does when a kernel has no other.
@@ -113,12 +115,18 @@ struct Ring {
 
 /* A multiplying warp's position. Its first two lanes tell one block each when it is done. */
 struct Reader : Ring {
-    const uint32_t first_empty = address_in_block(empty(), threadIdx.x % cluster_size);
+    uint32_t first_empty = 0; /* in the other lanes */
+
+    __device__ Reader()
+    {
+        if (threadIdx.x % 32 < cluster_size)
+            first_empty = address_in_block(empty(), threadIdx.x % cluster_size);
+        keep(first_empty);
+    }
 
     __device__ void release_previous() const
     {
-        barrier_arrive_at(first_empty + (step - 1) % stages * sizeof(uint64_t),
-                          threadIdx.x % 32 < cluster_size);
+        barrier_arrive_at(first_empty + (step - 1) % stages * sizeof(uint64_t), first_empty != 0);
     }
 };
 
@@ -142,9 +150,9 @@ struct Share {
         loads_b = has_b && (own || !shared);
     }
 
-    __device__ void announce(const Ring &ring, bool with_a) const
+    __device__ void announce(const Ring &ring, bool with_a, int b_bytes = box_bytes) const
     {
-        barrier_expect(ring.full(), ((with_a && has_a) + has_b) * box_bytes);
+        barrier_expect(ring.full(), (with_a && has_a) * box_bytes + has_b * b_bytes);
     }
 
     __device__ void load_a(const Ring &ring, const CUtensorMap &map, int inner, int outer) const
@@ -164,23 +172,26 @@ struct Share {
     }
 };
 
-/* Runs `load(warp)` on the first warpgroup, and `multiply(warp)` on warps 0 to 7 of the other two.
- * A stage is full once each loading warp has announced its boxes and, if the loader `copies`, all
+/* A stage is full once each loading warp has announced its boxes and, if the loader `copies`, all
  * its threads have copied. */
-template <int loader_registers = 56, typename Load, typename Multiply>
-__device__ inline void run_block(bool copies, Load load, Multiply multiply)
+__device__ inline void enter_block(bool copies)
 {
     if (threadIdx.x < stages) {
         Shared &shared = shared_state();
         barrier_init(shared_address(shared.full + threadIdx.x),
                      loader_warps + (copies ? loader_threads : 0));
         barrier_init(shared_address(shared.empty + threadIdx.x), cluster_size * multiplier_warps);
-        for (const uint64_t &landed : shared.landed[threadIdx.x])
-            barrier_init(shared_address(&landed), 1);
         publish_barriers();
     }
     sync_cluster();
     port::enter_kernel();
+}
+
+/* Runs `load(warp)` on the first warpgroup, and `multiply(warp)` on warps 0 to 7 of the other two.
+ */
+template <int loader_registers = 56, typename Load, typename Multiply>
+__device__ inline void run_block(Load load, Multiply multiply)
+{
     const int warp = uniform(threadIdx.x / 32);
     if (warp < loader_warps) {
         give_up_registers<loader_registers>();

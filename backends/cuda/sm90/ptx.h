@@ -21,9 +21,15 @@ __device__ inline int uniform(int value)
 }
 
 /* Has an address computed here and kept, rather than worked out again where it is used. */
-__device__ inline void keep(const char *&address)
+template <typename T>
+__device__ inline void keep(const T *&address)
 {
     asm volatile("" : "+l"(address));
+}
+
+__device__ inline void keep(uint32_t &value)
+{
+    asm volatile("" : "+r"(value));
 }
 
 /* True in one lane of a converged warp, always the same one. */
@@ -66,6 +72,12 @@ __device__ inline void sync_cluster()
 __device__ inline void sync_warpgroup(int warpgroup)
 {
     asm volatile("bar.sync %0, 128;" ::"r"(warpgroup + 1) : "memory");
+}
+
+/* Both multiplying warpgroups. */
+__device__ inline void sync_multipliers()
+{
+    asm volatile("bar.sync 3, 256;" ::: "memory");
 }
 
 __device__ inline void barrier_init(uint32_t barrier, int arrivals)
@@ -148,12 +160,6 @@ __device__ inline void prefetch_map(const CUtensorMap &map)
     asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 
-__device__ inline void prefetch_box(const CUtensorMap &map, int inner, int outer, int expert)
-{
-    asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map),
-                 "r"(inner), "r"(outer), "r"(expert));
-}
-
 /* Loads a box, whose parts outside the tensor are zeros. */
 __device__ inline void load_box(uint32_t to, const CUtensorMap &map, int inner, int outer,
                                 int expert, uint32_t barrier)
@@ -228,12 +234,22 @@ __device__ inline Pack<T> load_shared_pack(uint32_t address)
     return pack;
 }
 
-template <typename T>
-__device__ inline void store_shared_pack(uint32_t address, const Pack<T> &pack)
+template <int bytes>
+__device__ inline uint32_t load_shared(uint32_t address)
 {
-    asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(pack.words[0]),
-                 "r"(pack.words[1]), "r"(pack.words[2]), "r"(pack.words[3])
-                 : "memory");
+    uint32_t value;
+    if constexpr (bytes == 1)
+        asm volatile("ld.shared.u8 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    else if constexpr (bytes == 2)
+        asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    else
+        asm volatile("ld.shared.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+    return value;
+}
+
+__device__ inline void store_shared_word(uint32_t address, uint32_t word)
+{
+    asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
 template <typename T>

@@ -4,109 +4,17 @@
  * the result is transposed on its way out if need be. pipeline.h describes the block. */
 #include "backends/cuda/sm90/kernels.h"
 #include "backends/cuda/sm90/reduce_loader.h"
+#include "backends/cuda/sm90/reduce_store.h"
 
 namespace moe::sm90
 {
 namespace
 {
 
-/* By the copy engine, contiguous across the tile or down it; or straight from the registers. */
-enum class Store { across, down, direct };
-
-/* A warpgroup's rounded result, which leaves in two halves of two boxes each. */
-template <Store how>
-struct Backlog {
-    const ReduceParams &p;
-    const int warp;
-    ReduceTile tile = {};
-    int halves = 0;
-    uint32_t words[tile_sums / 2] = {};
-
-    template <int half>
-    __device__ void store() const
-    {
-        if (half >= halves)
-            return;
-        const int lane = threadIdx.x % 32;
-        const int warpgroup = warp / 4;
-        const uint32_t staging = shared_address(shared_state().staging[4 * warpgroup]);
-        if (warp % 4 == 0)
-            wait_for_box_reads();
-        sync_warpgroup(warpgroup);
-#pragma unroll
-        for (int i = 0; i < 8; i++) { /* sixteen columns each */
-            const uint32_t within =
-                how == Store::across
-                    ? swizzled(warp % 4 * 16 + lane % 16, i % 4 * 2 + lane / 16)
-                    : swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2) +
-                          i % 4 * 16 * line_bytes;
-            store_matrices<how == Store::down>(staging + i / 4 * box_bytes + within,
-                                               words + half * tile_sums / 4 + 4 * i);
-        }
-        publish_shared();
-        sync_warpgroup(warpgroup);
-        if (warp % 4 != 0 || !elect_one())
-            return;
-        const int down = tile.down * tile_height + warpgroup * box;
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const int across = tile.across * tile_width + (2 * half + i) * box;
-            if (across < p.b.width)
-                store_box(p.out_boxes, how == Store::across ? across : down,
-                          how == Store::across ? down : across, tile.group,
-                          staging + i * box_bytes);
-        }
-    }
-};
-
-/* Sends for the values that a warpgroup will add to, a line of L2 for every 32. */
-__device__ inline void prefetch_direct(const ReduceParams &p, const ReduceTile &tile, int warp)
-{
-    const bool runs_down = p.out_stride[1] == 1;
-#pragma unroll 1
-    for (int i = threadIdx.x % 128; i < box * tile_width / 32; i += 128) {
-        const int down =
-            tile.down * tile_height + warp / 4 * box + (runs_down ? i % 2 * 32 : i / 8);
-        const int across = tile.across * tile_width + (runs_down ? i / 2 : i % 8 * 32);
-        const int64_t at =
-            tile.group * p.out_stride[0] + down * p.out_stride[1] + across * p.out_stride[2];
-        if (down < p.a.width && across < p.b.width)
-            prefetch_to_l2(static_cast<const char *>(p.out) + at * (p.is_wide ? 4 : 2));
-    }
-}
-
-template <typename U>
-__device__ inline void store_direct(const ReduceParams &p, const ReduceTile &tile, int warp,
-                                    const float (&sums)[tile_sums])
-{
-    constexpr int batch = 32; /* loads in flight at once */
-    const int down = tile.down * tile_height + warp * 16 + threadIdx.x % 32 / 4;
-    const int across = tile.across * tile_width + threadIdx.x % 4 * 2;
-    U *out = static_cast<U *>(p.out) + tile.group * p.out_stride[0] + down * p.out_stride[1] +
-             across * p.out_stride[2];
-    const auto exists = [&](int i) {
-        return down + i / 2 % 2 * 8 < p.a.width && across + i / 4 * 8 + i % 2 < p.b.width;
-    };
-    const auto at = [&](int i) {
-        return out + i / 2 % 2 * 8 * p.out_stride[1] + (i / 4 * 8 + i % 2) * p.out_stride[2];
-    };
-#pragma unroll
-    for (int first = 0; first < tile_sums; first += batch) {
-        float before[batch];
-#pragma unroll
-        for (int i = 0; i < batch; i++)
-            before[i] = p.accumulate && exists(first + i) ? widen(*at(first + i)) : 0;
-#pragma unroll
-        for (int i = 0; i < batch; i++)
-            if (exists(first + i))
-                *at(first + i) = narrow<U>(before[i] + sums[first + i]);
-    }
-}
-
 template <typename T, Store how>
 __device__ inline void multiply_reductions(const ReduceParams &p, int warp)
 {
-    Backlog<how> backlog = {p, warp};
+    RoundedTile<how> backlog = {p, warp};
     Reader ring;
     float sums[tile_sums] = {};
     for (bool more = true; more;) {
@@ -146,9 +54,11 @@ template <typename T, Store how>
 __global__ void __launch_bounds__(block_threads, 1)
     reduce_kernel(const __grid_constant__ ReduceParams p)
 {
-    run_block(
-        true, [&](int warp) { load_reductions(p, warp); },
-        [&](int warp) { multiply_reductions<T, how>(p, warp); });
+    enter_block(true);
+    if (p.is_sorted)
+        sort_experts(p.map);
+    run_block([&](int warp) { load_reductions(p, warp); },
+              [&](int warp) { multiply_reductions<T, how>(p, warp); });
 }
 
 /* Whether `right` takes the tile's short side. */
@@ -176,6 +86,27 @@ int splits_of(const Device &device, const moe_reduce_gemm_desc &desc)
     return int(greater<int64_t>(lesser(room, desc.map.rows / desc.map.experts / least_rows), 1));
 }
 
+/* What the kernel writes, as [groups, down, across]. */
+moe_tensor result_of(const moe_reduce_gemm_desc &desc, int splits, void *scratch)
+{
+    const int64_t *shape = desc.out.shape;
+    const moe_tensor out =
+        splits > 1 ? moe_tensor_3d(scratch, MOE_F32, splits * shape[0], shape[1], shape[2])
+                   : desc.out;
+    return is_swapped(desc) ? moe_tensor_transpose(out) : out;
+}
+
+bool runs_down(const moe_tensor &result)
+{
+    return result.stride[1] == 1;
+}
+
+bool runs_across_in_pairs(const moe_tensor &result)
+{
+    return result.stride[2] == 1 &&
+           (result.shape[2] | result.stride[0] | result.stride[1]) % 2 == 0;
+}
+
 bool accepts(const Device &device, const moe_reduce_gemm_desc &desc, int64_t *scratch_bytes)
 {
     constexpr int64_t longest =
@@ -185,17 +116,19 @@ bool accepts(const Device &device, const moe_reduce_gemm_desc &desc, int64_t *sc
         !Source::takes(desc.left) || !Source::takes(desc.right) || shape[1] >= longest ||
         shape[2] >= longest || turns_per_expert(desc) * shape[0] >= longest)
         return false;
-    if (const int splits = splits_of(device, desc); splits > 1)
+    const int splits = splits_of(device, desc);
+    if (splits > 1)
         *scratch_bytes = splits * shape[0] * shape[1] * shape[2] * int64_t(sizeof(float));
-    return true;
+    const moe_tensor result = result_of(desc, splits, nullptr);
+    return runs_down(result) || runs_across_in_pairs(result);
 }
 
 bool fits(const moe_reduce_gemm_desc &desc)
 {
-    return starts_on_pack(desc.left) && starts_on_pack(desc.right);
+    return starts_on_pack(desc.left) && starts_on_pack(desc.right) &&
+           reinterpret_cast<uintptr_t>(data_of(desc.out)) % (2 * size_of(desc.out.dtype)) == 0;
 }
 
-/* `out` is [groups, down, across]. */
 Store store_for(const moe_tensor &out, bool accumulate)
 {
     if (accumulate || size_of(out.dtype) != 2 || !starts_on_pack(out))
@@ -212,18 +145,16 @@ moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &des
     ReduceParams p = {};
     p.map = desc.map;
     p.splits = splits_of(device_of(launch), desc);
+    p.is_sorted = p.splits == 1 && desc.map.experts > 1 && desc.map.experts <= most_sorted;
     p.turns_per_group = int(turns_per_expert(desc));
     p.accumulate = desc.accumulate && p.splits == 1;
 
     const int groups = p.splits * desc.map.experts;
-    moe_tensor out = desc.out;
-    if (p.splits > 1)
-        out = moe_tensor_3d(scratch_of(launch), MOE_F32, groups, out.shape[1], out.shape[2]);
-    if (swapped)
-        out = moe_tensor_transpose(out);
+    const moe_tensor out = result_of(desc, p.splits, scratch_of(launch));
     p.tiles_down = int(ceil_div(out.shape[1], tile_height));
     p.tiles_across = int(ceil_div(out.shape[2], tile_width));
     p.out = data_of(out);
+    p.runs_down = runs_down(out);
     p.is_wide = out.dtype == MOE_F32;
     for (int d = 0; d < 3; d++)
         p.out_stride[d] = out.stride[d];

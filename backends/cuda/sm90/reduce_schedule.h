@@ -12,7 +12,8 @@ struct ReduceParams {
     Source b;
     CUtensorMap out_boxes;
     RowMap map;
-    int splits; /* of each expert's rows */
+    int splits;     /* of each expert's rows */
+    bool is_sorted; /* the experts go by falling size */
     int tiles_down;
     int tiles_across;
     int turns_per_group;
@@ -20,6 +21,7 @@ struct ReduceParams {
     /* For outputs that go straight from the registers. */
     void *out;
     int64_t out_stride[3]; /* by group, down and across */
+    bool runs_down;
     bool is_wide;
     bool accumulate;
 };
@@ -76,34 +78,54 @@ __device__ inline Span rows_of_group(const ReduceParams &p, int group)
     return {int(lesser<int64_t>(begin, all.end)), int(lesser<int64_t>(begin + each, all.end))};
 }
 
-/* A turn lasts as long as its expert has rows. So the largest expert goes first, and the clusters
- * that take its last few turns sit out as many rounds of the rest as one of those turns is worth.
- */
+/* Has the whole block list the experts in `order`, largest first. */
+__device__ inline void sort_experts(const RowMap &map)
+{
+    constexpr unsigned most_rows = UINT32_MAX / most_sorted;
+    uint32_t *keys = reinterpret_cast<uint32_t *>(shared_state().staging);
+    const int quads = ceil_div(map.experts, 4);
+    for (int expert = threadIdx.x; expert < 4 * quads; expert += block_threads) {
+        const unsigned rows = expert < map.experts ? map.rows_of(expert).size() : 0;
+        keys[expert] = lesser(rows, most_rows) * most_sorted + (most_sorted - 1 - expert);
+    }
+    __syncthreads();
+    for (int expert = threadIdx.x; expert < map.experts; expert += block_threads) {
+        const uint32_t own = keys[expert];
+        int rank = 0;
+#pragma unroll 4
+        for (int i = 0; i < quads; i++) {
+            const uint4 other = reinterpret_cast<const uint4 *>(keys)[i];
+            rank += (other.x > own) + (other.y > own) + (other.z > own) + (other.w > own);
+        }
+        shared_state().order[rank] = uint16_t(expert);
+    }
+    __syncthreads();
+}
+
+/* A turn lasts as long as its expert has rows, and a router may give some experts hundreds of times
+ * as many as others. So turns are dealt out from the longest down, to and fro along the clusters.
+ * The largest expert may dwarf the next: the clusters that take its last few turns first sit out as
+ * many rounds as one of those turns is worth. */
 struct ReduceWalk {
     const ReduceParams &p;
-    unsigned largest = 0;
     unsigned all_return; /* the first turn after those rounds */
     unsigned turn = cluster();
+    unsigned stride = 2 * cluster() + 1; /* from there on */
 
     __device__ explicit ReduceWalk(const ReduceParams &params) : p(params)
     {
-        unsigned rounds = 1;
-        if (p.splits == 1 && p.map.experts > 1) {
-            constexpr int overhead = box; /* of a tile, in rows */
-            unsigned most = 0;
-            for (int expert = threadIdx.x % 32; expert < p.map.experts; expert += 32) {
-                const unsigned rows = p.map.rows_of(expert).size();
-                largest = rows > most ? expert : largest;
-                most = greater(most, rows);
-            }
-            const unsigned own = most;
-            most = __reduce_max_sync(~0u, own);
-            largest = __reduce_max_sync(~0u, own == most ? largest : 0);
-            const unsigned all = greater<unsigned>(p.map.all_rows().size(), most);
-            const unsigned usual = (all - most) / (p.map.experts - 1) + overhead;
-            rounds = clamp((most + overhead + usual / 2) / usual, 1u, 1u << 20);
-        }
+        constexpr unsigned overhead = box; /* of a tile, in rows */
+        const auto cost = [&](int position) {
+            return p.is_sorted ? p.map.rows_of(group_at(position)).size() + overhead : 1;
+        };
+        const unsigned most = cost(0), usual = cost(1);
+        const unsigned rounds = clamp((most + usual / 2) / usual, 1u, 1u << 20);
         all_return = uniform(p.turns_per_group + rounds * free_clusters());
+    }
+
+    __device__ int group_at(unsigned position) const
+    {
+        return p.is_sorted ? uniform(shared_state().order[position]) : position;
     }
 
     __device__ static unsigned cluster()
@@ -128,18 +150,22 @@ struct ReduceWalk {
         const unsigned position = turn / each;
         if (position >= p.splits * p.map.experts)
             return {-1, 0, 0, p.tiles_across};
-        const int group = position == 0 ? largest : position - (position <= largest);
+        const int group = group_at(position);
         const Span rows = rows_of_group(p, group);
         const Turn own = find_turn(turn % each, p.tiles_down, p.tiles_across);
         *first_row = rows.begin;
         *shared = own.shared;
 
-        if (turn < each - each % clusters() || turn >= all_return)
+        if (turn >= all_return) {
+            turn += stride;
+            stride = 2 * clusters() - stride;
+        } else if (turn < each - each % clusters()) {
             turn += clusters();
-        else if (turn >= each && turn + free_clusters() < all_return)
+        } else if (turn >= each && turn + free_clusters() < all_return) {
             turn += free_clusters();
-        else
-            turn = all_return + cluster();
+        } else {
+            turn = all_return + clusters() - 1 - cluster();
+        }
         return {group, rows.size(), own.down, own.across};
     }
 };

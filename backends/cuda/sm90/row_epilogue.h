@@ -11,114 +11,7 @@
 namespace moe::sm90
 {
 
-enum class Epilogue { none, wide, activation, gradient }; /* wide is none with an fp32 output */
-
-constexpr int warp_rows = 16;
 constexpr int half_words = tile_sums / 4;
-
-/* A tile's bias, spread over a warp's lanes. It is fetched as bits, and widened only when it is
- * added, so that the loads overlap each other and the last step. */
-struct Bias {
-    static constexpr int count = tile_width / 32;
-    uint32_t bits[count];
-
-    template <typename Bits>
-    __device__ void fetch_run(const RowParams &p, const RowTile &tile, const Floats &bias,
-                              int parity)
-    {
-#pragma unroll
-        for (int j = 0; j < count / 2; j++) {
-            const int i = j / 2 * 4 + 2 * parity + j % 2;
-            const int column =
-                p.columns.start_of(tile.across, i / 2) + i % 2 * 32 + threadIdx.x % 32;
-            if (bias.data && column < p.columns.width)
-                bits[i] = static_cast<const Bits *>(bias.data)[bias.at(tile.expert, column)];
-        }
-    }
-
-    __device__ void fetch(const RowParams &p, const RowTile &tile)
-    {
-#pragma unroll
-        for (uint32_t &value : bits)
-            value = 0;
-#pragma unroll
-        for (int parity = 0; parity < 2; parity++) {
-            const Floats &bias = p.bias[p.columns.run_of(parity)];
-            if (bias.dtype == MOE_F32)
-                fetch_run<uint32_t>(p, tile, bias, parity);
-            else
-                fetch_run<uint16_t>(p, tile, bias, parity);
-        }
-    }
-
-    __device__ void add(const RowParams &p, float *staging, float (&sums)[tile_sums]) const
-    {
-        const int lane = threadIdx.x % 32;
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < count; i++) {
-            const moe_dtype dtype = p.bias[p.columns.run_of(i / 2)].dtype;
-            staging[32 * i + lane] = dtype == MOE_F32    ? bit_cast<float>(bits[i])
-                                     : dtype == MOE_BF16 ? widen_low<bf16>(bits[i])
-                                                         : widen_low<f16>(bits[i]);
-        }
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < tile_sums; i += 4) {
-            const float2 bias = reinterpret_cast<const float2 *>(staging)[i + lane % 4];
-            sums[i] += bias.x;
-            sums[i + 1] += bias.y;
-            sums[i + 2] += bias.x;
-            sums[i + 3] += bias.y;
-        }
-        __syncwarp();
-    }
-};
-
-/* `tile` is cut down to the warp's rows, here and below. */
-template <typename T>
-__device__ inline void add_and_scale(const RowParams &p, const RowTile &tile,
-                                     float (&sums)[tile_sums])
-{
-    const int lane = threadIdx.x % 32;
-    if (!p.addend.data && !p.scale.data)
-        return;
-#pragma unroll
-    for (int lower = 0; lower < 2; lower++) {
-        const int row = tile.first_row + lesser(lane / 4 + 8 * lower, tile.rows - 1);
-        const float scale = p.scale.load_slot(p.map.slot_of(row), 1.0f);
-        const int first = tile.across * tile_width + 2 * (lane % 4);
-        const uint16_t *addend = p.addend[row] + first;
-        const int width = p.addend.data ? p.columns.width - first : 0;
-#pragma unroll
-        for (int i = 0; i < tile_width / 8; i++) {
-            const uint32_t pair =
-                8 * i < width ? *reinterpret_cast<const uint32_t *>(addend + 8 * i) : 0;
-            float *two = sums + 4 * i + 2 * lower;
-            two[0] = scale * (two[0] + widen_low<T>(pair));
-            two[1] = scale * (two[1] + widen_high<T>(pair));
-        }
-    }
-}
-
-/* An fp32 output is rare and narrow (a router's logits), so it goes straight from the registers. */
-__device__ inline void store_wide(const RowParams &p, const RowTile &tile,
-                                  const float (&sums)[tile_sums])
-{
-    const int lane = threadIdx.x % 32;
-    const int first = tile.across * tile_width + 2 * (lane % 4);
-#pragma unroll
-    for (int lower = 0; lower < 2; lower++) {
-        if (lane / 4 + 8 * lower >= tile.rows)
-            return;
-        const int place = p.map.place(p.out_at, tile.first_row + lane / 4 + 8 * lower);
-        float *out = reinterpret_cast<float *>(p.out.data) + place * p.out.stride + first;
-#pragma unroll
-        for (int i = 0; i < tile_width / 4; i++)
-            if (first + i / 2 * 8 + i % 2 < p.columns.width)
-                out[i / 2 * 8 + i % 2] = sums[i / 2 * 4 + 2 * lower + i % 2];
-    }
-}
 
 /* Eight gates and their ups, from the two packs of z that hold them, and back. */
 template <typename T>
@@ -146,20 +39,24 @@ __device__ inline void interleave(Pack<T> &first, Pack<T> &second)
     }
 }
 
-/* The part of a tile's epilogue that is still to run. */
-template <typename T, Epilogue kind>
+/* Where a staging area holds a pack. */
+__device__ inline uint32_t staged_at(unsigned row, unsigned pack)
+{
+    return row * 256 + (pack ^ row % 8) * 16;
+}
+
+/* The part of a tile's epilogue that is still to run, with `tile` cut down to the warp's rows.
+ * Given a `half_distance`, it finds both halves staged, that far apart. */
+template <typename T, Epilogue kind, int half_distance = 0>
 struct Backlog {
-    static constexpr int slices_per_half = kind == Epilogue::none         ? 2
-                                           : kind == Epilogue::activation ? 4
-                                                                          : 8;
-    static constexpr int slice_rows = warp_rows / slices_per_half;
+    static constexpr unsigned slices_per_half = slices_for(kind);
+    static constexpr unsigned slice_rows = warp_rows / slices_per_half;
     /* The gradient starts with a slice that only fetches. */
     static constexpr int first_slice = kind == Epilogue::gradient ? -1 : 0;
-    static constexpr int most_slices = 2 * slices_per_half - first_slice;
 
     const RowParams &p;
     const uint32_t staging;
-    const int lane = threadIdx.x % 32;
+    uint32_t lane = threadIdx.x % 32;
     RowTile tile = {};
     int slice = 0;
     int slices = 0;
@@ -167,26 +64,17 @@ struct Backlog {
     float row_scale = 1;    /* of row lane%16 */
     Pack<T> next_z[2] = {}; /* for the next slice */
 
-    __device__ uint32_t staged(int row, int pack) const
-    {
-        return staging + row * 256 + (pack ^ row % 8) * 16;
-    }
-
-    __device__ void stage(const uint32_t *words) const
-    {
-        __syncwarp();
-#pragma unroll
-        for (int i = 0; i < half_words; i += 4)
-            store_matrices<false>(staged(lane % 16, i / 2 + lane / 16), words + i);
-        __syncwarp();
-    }
-
     __device__ void begin(const RowTile &finished, const float (&sums)[tile_sums])
     {
         uint32_t first_half[half_words];
         round_sums<T, half_words>(first_half, sums);
         stage(first_half);
         round_sums<T, half_words>(second_half, sums + tile_sums / 2);
+        begin(finished);
+    }
+
+    __device__ void begin(const RowTile &finished)
+    {
         tile = finished;
         slice = first_slice;
         slices = p.columns.halves_in(tile.across) * slices_per_half;
@@ -199,10 +87,11 @@ struct Backlog {
 
     __device__ void run_slice()
     {
-        if (slice == slices_per_half)
+        keep(lane); /* or all that follows from it would hold registers between slices */
+        if (half_distance == 0 && slice == slices_per_half)
             stage(second_half);
-        const int half = slice >= slices_per_half;
-        const int row = (slice - half * slices_per_half) * slice_rows;
+        const unsigned half = slice / slices_per_half;
+        const unsigned row = slice % slices_per_half * slice_rows;
         if constexpr (kind == Epilogue::none) {
             store(half, row + lane / 16);
         } else if constexpr (kind == Epilogue::activation) {
@@ -211,34 +100,60 @@ struct Backlog {
             /* The next step waits for the fetch, so it had better start first. */
             const Pack<T> z[] = {next_z[0], next_z[1]};
             fetch_z(slice + 1);
-            if (slice < 0)
+            if (slice < 0) {
                 prepare_gradient();
-            else
+            } else {
                 differentiate(half, row + lane / 16, z[0], z[1]);
+                if (row + slice_rows == warp_rows && p.scale_parts)
+                    add_dots(half);
+            }
         }
         slice++;
     }
 
-    template <typename U>
-    __device__ static T *row_in(const Vectors<U> &vectors, int row)
+    __device__ uint32_t staged(unsigned row, unsigned pack) const
     {
-        return reinterpret_cast<T *>(vectors.data) + row * vectors.stride;
+        return staging + (half_distance ? slice / slices_per_half * half_distance : 0) +
+               staged_at(row, pack);
     }
 
-    __device__ void store(int half, int row) const
+    __device__ void stage(const uint32_t *words)
+    {
+        keep(lane);
+        const uint32_t first = staged(lane % 16, lane / 16);
+        __syncwarp();
+#pragma unroll
+        for (int i = 0; i < half_words; i += 4)
+            store_matrices<false>((first ^ i % 16 * 8) + i / 16 * 128, words + i);
+        __syncwarp();
+    }
+
+    __device__ bool has_row(unsigned row) const
+    {
+        return int(row) < tile.rows;
+    }
+
+    template <typename U>
+    __device__ static T *place_in(const Vectors<U> &vectors, uint32_t row, uint32_t column)
+    {
+        return reinterpret_cast<T *>(vectors.data) +
+               (uint64_t(row) * uint32_t(vectors.stride) + column);
+    }
+
+    __device__ void store(unsigned half, unsigned row) const
     {
         const int box_index = 2 * half + lane % 16 / 8;
         const int column = p.columns.start_of(tile.across, box_index) + lane % 8 * 8;
         const int offset = p.columns.run_of(box_index) * p.columns.width + column;
         Pack<T> packs[slice_rows / 2];
 #pragma unroll
-        for (int i = 0; i < slice_rows / 2; i++)
+        for (unsigned i = 0; i < slice_rows / 2; i++)
             packs[i] = load_shared_pack<T>(staged(row + 2 * i, lane % 16));
 #pragma unroll
-        for (int i = 0; i < slice_rows / 2; i++)
-            if (row + 2 * i < tile.rows && column < p.columns.width)
+        for (unsigned i = 0; i < slice_rows / 2; i++)
+            if (has_row(row + 2 * i) && column < p.columns.width)
                 store_global_pack(
-                    row_in(p.out, p.map.place(p.out_at, tile.first_row + row + 2 * i)) + offset,
+                    place_in(p.out, p.map.place(p.out_at, tile.first_row + row + 2 * i), offset),
                     packs[i]);
     }
 
@@ -248,45 +163,46 @@ struct Backlog {
         return column << p.interleaved;
     }
 
-    __device__ int second_of_z() const
+    __device__ uint32_t second_of_z() const
     {
         return p.interleaved ? 8 : p.pairs;
     }
 
+    /* Calls body(gate, interleaved). */
     template <typename Body>
     __device__ void with_gate(Body body) const
     {
-        if (p.is_swiglu)
-            body(SwiGlu{});
+        if (p.is_plain_swiglu)
+            body(SwiGlu{}, false);
         else
-            body(p.gate);
+            body(p.gate, p.interleaved);
     }
 
-    __device__ void activate(int half, int row) const
+    __device__ void activate(unsigned half, unsigned row) const
     {
         const int column = (2 * tile.across + half) * box + lane % 8 * 8;
         const int pack = lane % 8 << p.interleaved;
         Pack<T> gates = load_shared_pack<T>(staged(row, pack));
         Pack<T> ups = load_shared_pack<T>(staged(row, pack + (p.interleaved ? 1 : 8)));
-        if (row >= tile.rows || column >= p.pairs)
+        if (!has_row(row) || column >= p.pairs)
             return;
         if (p.z.data) {
-            T *z = row_in(p.z, tile.first_row + row) + first_of_z(column);
+            T *z = place_in(p.z, tile.first_row + row, first_of_z(column));
             store_global_pack(z, gates);
             store_global_pack(z + second_of_z(), ups);
         }
-        if (p.interleaved)
-            separate(gates, ups);
-        float a[8];
-        with_gate([&](const auto &gate) {
+        with_gate([&](const auto &gate, bool interleaved) {
+            if (interleaved)
+                separate(gates, ups);
+            float a[8];
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 a[i] = gate(gates[i], ups[i]);
+            store_global_pack(place_in(p.out, tile.first_row + row, column), Pack<T>::of(a));
         });
-        store_global_pack(row_in(p.out, tile.first_row + row) + column, Pack<T>::of(a));
     }
 
-    __device__ int gradient_column(int half) const
+    __device__ int gradient_column(unsigned half) const
     {
         return tile.across * tile_width + half * (tile_width / 2) + lane % 16 * 8;
     }
@@ -294,39 +210,40 @@ struct Backlog {
     /* Loads the rows' scales, and sends for their z, so that each slice finds its own in L2. */
     __device__ void prepare_gradient()
     {
-        const int row = tile.first_row + lesser(lane % 16, tile.rows - 1);
+        const int row = tile.first_row + lesser<int>(lane % 16, tile.rows - 1);
 #pragma unroll
         for (int i = 0; i < b_boxes; i++) {
-            const int column = tile.across * tile_width + i * box;
-            const int other = lane / 16 * (p.interleaved ? box : p.pairs);
-            if (first_of_z(column) + other < 2 * p.pairs)
-                prefetch_to_l2(row_in(p.z, row) + first_of_z(column) + other);
+            const int column = first_of_z(tile.across * tile_width + i * box) +
+                               lane / 16 * (p.interleaved ? box : p.pairs);
+            if (column < 2 * p.pairs)
+                prefetch_to_l2(place_in(p.z, row, column));
         }
         row_scale = p.scale.load_slot(p.map.slot_of(row), 1.0f);
     }
 
     __device__ void fetch_z(int for_slice)
     {
-        const int row = for_slice % slices_per_half * slice_rows + lane / 16;
+        const unsigned row = for_slice % slices_per_half * slice_rows + lane / 16;
         const int column = gradient_column(for_slice / slices_per_half);
-        if (for_slice < slices && row < tile.rows && column < p.pairs) {
-            const T *z = row_in(p.z, tile.first_row + row) + first_of_z(column);
+        if (for_slice < slices && has_row(row) && column < p.pairs) {
+            const T *z = place_in(p.z, tile.first_row + row, first_of_z(column));
             next_z[0] = load_global_pack(z);
             next_z[1] = load_global_pack(z + second_of_z());
         }
     }
 
-    __device__ void differentiate(int half, int row, Pack<T> gates, Pack<T> ups)
+    /* Each lane's part of d_scale takes the place of the row's first packs, for add_dots. */
+    __device__ void differentiate(unsigned half, unsigned row, Pack<T> gates, Pack<T> ups)
     {
         const int column = gradient_column(half);
         const Pack<T> d_a = load_shared_pack<T>(staged(row, lane % 16));
         const float scale = port::shuffle(row_scale, row);
         float dot = 0;
-        if (row < tile.rows && column < p.pairs) {
-            Pack<T> scaled_a;
-            if (p.interleaved)
-                separate(gates, ups);
-            with_gate([&](const auto &gate) {
+        if (has_row(row) && column < p.pairs) {
+            with_gate([&](const auto &gate, bool interleaved) {
+                Pack<T> scaled_a;
+                if (interleaved)
+                    separate(gates, ups);
 #pragma unroll
                 for (int i = 0; i < 4; i++) {
                     float a[2], by_gate[2], by_up[2];
@@ -341,21 +258,58 @@ struct Backlog {
                     gates.words[i] = narrow_pair<T>(by_gate[0], by_gate[1]);
                     ups.words[i] = narrow_pair<T>(by_up[0], by_up[1]);
                 }
+                if (interleaved)
+                    interleave(gates, ups);
+                T *d_z = place_in(p.out, tile.first_row + row, first_of_z(column));
+                store_global_pack(d_z, gates);
+                store_global_pack(d_z + second_of_z(), ups);
+                if (p.scaled_a.data)
+                    store_global_pack(place_in(p.scaled_a, tile.first_row + row, column), scaled_a);
             });
-            if (p.interleaved)
-                interleave(gates, ups);
-            T *d_z = row_in(p.out, tile.first_row + row) + first_of_z(column);
-            store_global_pack(d_z, gates);
-            store_global_pack(d_z + second_of_z(), ups);
-            if (p.scaled_a.data)
-                store_global_pack(row_in(p.scaled_a, tile.first_row + row) + column, scaled_a);
         }
+        __syncwarp();
+        store_shared_word(staged(row, lane % 16 / 4) + lane % 4 * 4, bit_cast<uint32_t>(dot));
+    }
+
+    __device__ void add_dots(unsigned half) const
+    {
+        __syncwarp();
+        float dot = 0;
 #pragma unroll
-        for (int distance = 8; distance > 0; distance /= 2)
-            dot += port::shuffle_xor(dot, distance);
-        if (p.scale_parts && row < tile.rows && lane % 16 == 0)
-            p.scale_parts[int64_t(2 * tile.across + half) * p.map.rows + tile.first_row + row] =
+        for (int i = 0; i < 2; i++) {
+            const Pack<float> four = load_shared_pack<float>(staged(lane % 16, lane / 16 * 2 + i));
+            dot += (four[0] + four[1]) + (four[2] + four[3]);
+        }
+        dot += port::shuffle_xor(dot, 16);
+        if (has_row(lane))
+            p.scale_parts[int64_t(2 * tile.across + half) * p.map.rows + tile.first_row + lane] =
                 dot;
+    }
+};
+
+/* When a tile's steps make way for the slices of the one before it. The warpgroups take theirs at
+ * different steps, so that one can keep multiplying. */
+struct Pace {
+    const int spacing;
+    unsigned due;
+
+    __device__ Pace(int between_slices, int warp)
+        : spacing(between_slices), due(warp < 4 ? 0 : spacing / 2)
+    {
+    }
+
+    template <typename Slices>
+    __device__ int next_due(const Slices &backlog, int when_done) const
+    {
+        return backlog.is_done() ? when_done : int(due / whole_step);
+    }
+
+    template <typename Slices>
+    __device__ void catch_up(Slices &backlog, int step)
+    {
+#pragma unroll 1
+        for (; !backlog.is_done() && int(due / whole_step) <= step; due += spacing)
+            backlog.run_slice();
     }
 };
 

@@ -2,7 +2,7 @@
 #ifndef MOE_SM90_ROW_LOADER_H
 #define MOE_SM90_ROW_LOADER_H
 
-#include "backends/cuda/sm90/decoder.h"
+#include "backends/cuda/sm90/row_params.h"
 
 namespace moe::sm90
 {
@@ -83,24 +83,34 @@ struct GatheredRows {
     }
 };
 
-enum class Weights { along_depth, transposed, coded };
+/* Boxes of 16-bit weights. decoder.h has those of codes. */
+template <bool transposed>
+struct PlainBoxes {
+    static constexpr bool has_scales = false;
+
+    __device__ PlainBoxes(const RowParams &, const RowTile &, int)
+    {
+    }
+
+    __device__ static int2 corner(int depth, int column)
+    {
+        return transposed ? int2{column, depth} : int2{depth, column};
+    }
+};
 
 /* Calls `meanwhile` once the tile's first step is on its way. */
-template <Weights how, bool gathered, typename T, typename Meanwhile>
-__device__ inline void load_row_tile(const RowParams &p, Ring &ring, Decoder<T> &decoder,
-                                     const FoundTile found, int warp, Meanwhile meanwhile)
+template <typename Boxes, bool gathered, typename Meanwhile>
+__device__ inline void load_row_tile(const RowParams &p, Ring &ring, const FoundTile found,
+                                     int warp, Meanwhile meanwhile)
 {
-    constexpr bool transposed = how == Weights::transposed;
-    constexpr bool coded = how == Weights::coded;
-    constexpr int ahead = stages * box; /* codes have only a step to land, so they come from L2 */
     const RowTile &tile = found.tile;
+    Boxes boxes(p, tile, warp);
     const Share share(warp, found.shared, gathered ? 0 : ceil_div(tile.rows, box),
                       2 * p.columns.halves_in(tile.across));
     const int column = p.columns.start_of(tile.across, warp);
     const int row = tile.first_row + share.a_index * box;
     const CUtensorMap *weight = p.weight + p.columns.run_of(warp);
     GatheredRows rows(p.in, found.slot);
-    ScaleWalk scales(p, tile, warp);
     int depth = 0;     /* in the weight */
     int in_column = 0; /* the same, in the input */
 #pragma unroll 1
@@ -109,24 +119,23 @@ __device__ inline void load_row_tile(const RowParams &p, Ring &ring, Decoder<T> 
         if (elect_one()) {
             if (step == 0 && warp == 0)
                 ring.post(tile);
-            if (coded)
-                decoder.fetch(ring, *weight, share.has_b, depth, column, tile.expert);
-            else
-                share.load_b(ring, *weight, transposed ? column : depth,
-                             transposed ? depth : column, tile.expert);
+            const int2 corner = Boxes::corner(depth, column);
+            share.load_b(ring, *weight, corner.x, corner.y, tile.expert);
             if (!gathered)
                 share.load_a(ring, p.in.boxes, in_column, row);
-            if (!coded)
+            if (!Boxes::has_scales)
                 share.announce(ring, !gathered);
-            else if (share.loads_b && depth + ahead < p.depth)
-                prefetch_box(*weight, depth + ahead, column, tile.expert);
         }
         if (gathered) {
             rows.copy(p.in, ring.a(), tile.rows, in_column);
             barrier_arrive_after_copies(ring.full());
         }
-        if (coded)
-            decoder.follow({share.has_b, share.has_a * box_bytes, scales.next(p)});
+        if constexpr (Boxes::has_scales) {
+            boxes.store_scales(ring);
+            if (elect_one())
+                share.announce(ring, !gathered, Boxes::bytes);
+            boxes.fetch_scales(depth + box);
+        }
 
         const int columns = lesser(p.depth - depth, box);
         in_column += columns;
@@ -141,29 +150,27 @@ __device__ inline void load_row_tile(const RowParams &p, Ring &ring, Decoder<T> 
     }
 }
 
-template <typename T, Weights how, bool gathered>
+template <typename Boxes, bool gathered>
 __device__ inline void load_row_tiles(const RowParams &p, int warp)
 {
     Ring ring;
-    Decoder<T> decoder = {warp};
     ExpertWalk walk;
     int turn = blockIdx.x / cluster_size;
     FoundTile next(p, walk, turn);
     while (next.tile.expert >= 0)
-        load_row_tile<how, gathered>(p, ring, decoder, next, warp, [&] {
+        load_row_tile<Boxes, gathered>(p, ring, next, warp, [&] {
             next = FoundTile(p, walk, turn += gridDim.x / cluster_size);
         });
-    decoder.finish();
     post_last_tile(ring, next.tile, gathered, warp);
 }
 
-template <typename T, Weights how>
+template <typename Boxes>
 __device__ inline void load_rows(const RowParams &p, int warp)
 {
     if (p.in.gathered)
-        load_row_tiles<T, how, true>(p, warp);
+        load_row_tiles<Boxes, true>(p, warp);
     else
-        load_row_tiles<T, how, false>(p, warp);
+        load_row_tiles<Boxes, false>(p, warp);
 }
 
 } // namespace moe::sm90

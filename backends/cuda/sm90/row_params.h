@@ -35,11 +35,20 @@ struct Columns {
 
 /* Of one run of columns, which starts at the weight's `first_output`. */
 struct Scales {
-    const float *data;
+    const void *data;
     int64_t stride[3];
     int first_output;
 };
 
+enum class Epilogue { none, wide, activation, gradient }; /* wide is none with an fp32 output */
+
+/* Into how many slices a warp cuts its epilogue for each half of a tile. */
+__host__ __device__ constexpr int slices_for(Epilogue kind)
+{
+    return kind == Epilogue::none ? 2 : kind == Epilogue::activation ? 4 : 8;
+}
+
+constexpr int warp_rows = 16;   /* of a tile, in its epilogue */
 constexpr int whole_step = 256; /* in the units of `spacing` */
 
 struct RowParams {
@@ -56,12 +65,12 @@ struct RowParams {
     Vectors<uint16_t> addend;
     Vectors<char> out; /* its stride counts its own elements */
 
-    Scales scales[2]; /* if the weights are FP8 */
-    int block_out;
-    int block_in;
+    Scales scales[2]; /* if the weights are quantised */
+    Divisor block_out;
+    Divisor block_in;
 
     Gate gate;
-    bool is_swiglu;
+    bool is_plain_swiglu; /* and not interleaved */
     bool interleaved;
     int pairs; /* I */
     Vectors<uint16_t> z;
@@ -75,6 +84,12 @@ struct RowTile {
     int first_row;
     int rows;
     int across;
+
+    __device__ RowTile of_warp(int warp) const
+    {
+        return {expert, first_row + warp * warp_rows, lesser(rows - warp * warp_rows, warp_rows),
+                across};
+    }
 };
 
 } // namespace moe::sm90

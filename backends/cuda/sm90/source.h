@@ -5,6 +5,7 @@
 
 #include "backends/cuda/sm90/pipeline.h"
 #include "backends/cuda/sm90/tensor_map.h"
+#include "backends/gpu/divisor.h"
 
 namespace moe::sm90
 {
@@ -15,8 +16,7 @@ struct Source {
     const int32_t *row_to_slot; /* null if a row is its own slot, or its own place */
     uint32_t stride_bytes;
     uint32_t last_slot;
-    uint32_t magic; /* a place is slot * magic >> shift: the slot, or its token */
-    int shift;
+    Divisor divisor; /* from a slot to its place */
     int width;
     bool gathered;
 
@@ -34,10 +34,7 @@ struct Source {
     moe_status set(moe_launch *launch, const moe_row_map &map, const moe_tensor &vectors,
                    moe_place at)
     {
-        const uint64_t divisor = at == MOE_AT_TOKEN ? map.top_k : 1;
-        for (shift = 31; uint64_t(1) << (shift - 31) < divisor;)
-            shift++;
-        magic = uint32_t(ceil_div(uint64_t(1) << shift, divisor));
+        divisor = Divisor(at == MOE_AT_TOKEN ? map.top_k : 1);
         data = data_of(vectors);
         row_to_slot = at == MOE_AT_ROW ? nullptr : data_of<int32_t>(map.row_to_slot);
         stride_bytes = uint32_t(vectors.stride[0] * size_of(vectors.dtype));
@@ -55,7 +52,7 @@ struct Source {
 
     __device__ uint32_t place_of(uint32_t slot) const
     {
-        return uint32_t(uint64_t(lesser(slot, last_slot)) * magic >> shift);
+        return divisor.divide(lesser(slot, last_slot));
     }
 
     __device__ const char *vector_at(uint32_t place) const

@@ -1,7 +1,5 @@
 #include "backends/cuda/sm90/tensor_map.h"
 
-#include "backends/cuda/sm90/wgmma.h"
-
 namespace moe::sm90
 {
 namespace
@@ -30,20 +28,20 @@ Encode find_encode()
 bool can_map(const moe_tensor &tensor)
 {
     constexpr int64_t longest_stride = int64_t(1) << 37;
-    for (int d = 0; d < tensor.rank; d++) {
-        const int64_t stride = tensor.stride[d];
-        const bool good = d == tensor.rank - 1 ? stride == 1
-                                               : stride > 0 && stride <= longest_stride &&
-                                                     stride * bytes_of(tensor.dtype) % 16 == 0;
-        if (!good && tensor.shape[d] > 1)
+    for (int d = 0; d < tensor.rank - 1; d++) {
+        if (tensor.shape[d] > 1 && (tensor.stride[d] <= 0 || tensor.stride[d] > longest_stride))
             return false;
     }
-    return true;
+    return strides_in_packs(tensor, tensor.rank - 1);
 }
 
-moe_status map_boxes(moe_launch *launch, const moe_tensor &tensor, CUtensorMap *map)
+moe_status map_boxes(moe_launch *launch, const moe_tensor &tensor, CUtensorMap *map,
+                     int line_length)
 {
-    const int size = bytes_of(tensor.dtype);
+    const int size = size_of(tensor.dtype);
+    const CUtensorMapSwizzle swizzle = line_length * size == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+                                       : line_length * size == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                                  : CU_TENSOR_MAP_SWIZZLE_32B;
     cuuint64_t lengths[3] = {1, 1, 1};
     cuuint64_t strides[3] = {16, 16, 16}; /* any legal stride will do for a length of one */
     for (int i = 0; i < tensor.rank; i++) {
@@ -52,15 +50,14 @@ moe_status map_boxes(moe_launch *launch, const moe_tensor &tensor, CUtensorMap *
         if (lengths[i] > 1)
             strides[i] = cuuint64_t(tensor.stride[d] * size);
     }
-    const cuuint32_t extent[3] = {box, box, 1};
+    const cuuint32_t extent[3] = {cuuint32_t(line_length), box, 1};
     const cuuint32_t steps[3] = {1, 1, 1};
     const Encode encode = find_encode();
     const auto run = [&] {
         return encode(
             map, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
             data_of(tensor), lengths, strides + 1, extent, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            size == 2 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+            swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult result = encode ? run() : CUDA_ERROR_NOT_FOUND;
     /* A thread that has launched nothing yet has no context. */

@@ -4,24 +4,20 @@
 
 #include <cuda.h>
 
+#include "backends/cuda/sm90/wgmma.h"
 #include "backends/gpu/launch.h"
 #include "backends/gpu/operands.h"
 
 namespace moe::sm90
 {
 
-inline int bytes_of(moe_dtype dtype)
-{
-    return dtype == MOE_E4M3 ? 1 : size_of(dtype);
-}
-
-/* Whether the engine can walk a tensor of rank 2 or 3 along its last dimension, if it is aligned.
- */
+/* Whether the engine can walk an aligned tensor of rank 2 or 3 along its last dimension. */
 bool can_map(const moe_tensor &tensor);
 
-/* Boxes of 64 lines of 64 elements: swizzled if they have 16 bits, and not if they are FP8 codes.
- * Coordinates start with the last dimension. */
-moe_status map_boxes(moe_launch *launch, const moe_tensor &tensor, CUtensorMap *map);
+/* Boxes of 64 lines of `line_length` elements, under a swizzle as wide as a line: 32, 64 or 128
+ * bytes. Coordinates start with the last dimension. */
+moe_status map_boxes(moe_launch *launch, const moe_tensor &tensor, CUtensorMap *map,
+                     int line_length = box);
 
 } // namespace moe::sm90
 #endif

@@ -1,4 +1,4 @@
-/* The warpgroup matrix instruction, with both operands in shared memory under the 128-byte swizzle.
+/* The warpgroup matrix instruction, whose operands in shared memory are under the 128-byte swizzle.
  *
  * Of a 64xN result, lane l of warp w holds, for each block i of eight columns, sums[4i] and
  * sums[4i+1] in row 16w + l/4 at columns 8i + 2(l%4) and the next, and sums[4i+2] and sums[4i+3]
@@ -69,9 +69,12 @@ __device__ inline void pin(float (&sums)[count])
 }
 
 /* Inline assembly has no arrays, so each register is spelled out. */
-#define MOE_FIRST_64                                                                               \
+#define MOE_FIRST_32                                                                               \
     "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, "        \
-    "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, %32, %33, %34, %35, "        \
+    "%19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define MOE_FIRST_64                                                                               \
+    MOE_FIRST_32                                                                                   \
+    ", %32, %33, %34, %35, "                                                                       \
     "%36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, %51, %52, "        \
     "%53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define MOE_SECOND_64                                                                              \
@@ -97,6 +100,19 @@ __device__ inline void pin(float (&sums)[count])
                  ", " MOE_SECOND_64 "}, %128, %129, p, 1, 1, %131, %132; }"                        \
                  : MOE_SUMS_64(0), MOE_SUMS_64(64)                                                 \
                  : MOE_PRODUCT_INPUTS)
+#define MOE_REGISTER_INPUTS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(adds))
+#define MOE_FROM_REGISTERS_64(types)                                                               \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %37, 0;\n"                                        \
+                 "wgmma.mma_async.sync.aligned.m64n64k16.f32." types " {" MOE_FIRST_32             \
+                 "}, {%32, %33, %34, %35}, %36, p, 1, 1, 0; }"                                     \
+                 : MOE_SUMS_16(0), MOE_SUMS_16(16)                                                 \
+                 : MOE_REGISTER_INPUTS)
+#define MOE_FROM_REGISTERS_128(types)                                                              \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %69, 0;\n"                                        \
+                 "wgmma.mma_async.sync.aligned.m64n128k16.f32." types " {" MOE_FIRST_64            \
+                 "}, {%64, %65, %66, %67}, %68, p, 1, 1, 0; }"                                     \
+                 : MOE_SUMS_64(0)                                                                  \
+                 : MOE_REGISTER_INPUTS)
 
 /* Starts sums = a * b, or += if it `adds`, over 64 rows, 128 or 256 columns, and a depth of 16. */
 template <typename T, int columns, bool a_transposed, bool b_transposed>
@@ -110,6 +126,22 @@ __device__ inline void start_product(float *sums, uint64_t a, uint64_t b, bool a
         MOE_PRODUCT_128("bf16.bf16");
     else
         MOE_PRODUCT_128("f16.f16");
+}
+
+/* The same over 64 or 128 columns, with A laid out in registers as two blocks of sums would be.
+ * They must not change until the product is done. */
+template <typename T, int columns>
+__device__ inline void start_product_from_registers(float *sums, const uint32_t (&a)[4], uint64_t b,
+                                                    bool adds)
+{
+    if constexpr (columns == 128 && is_same<T, bf16>)
+        MOE_FROM_REGISTERS_128("bf16.bf16");
+    else if constexpr (columns == 128)
+        MOE_FROM_REGISTERS_128("f16.f16");
+    else if constexpr (is_same<T, bf16>)
+        MOE_FROM_REGISTERS_64("bf16.bf16");
+    else
+        MOE_FROM_REGISTERS_64("f16.f16");
 }
 
 } // namespace moe::sm90

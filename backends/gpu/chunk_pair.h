@@ -1,7 +1,7 @@
 /* An activation and its gradient on one chunk of a row, for the activation kernels and the GEMMs'
  * epilogues alike. `Act` is Activation or Gate. */
-#ifndef MOE_GPU_GATED_H
-#define MOE_GPU_GATED_H
+#ifndef MOE_GPU_CHUNK_PAIR_H
+#define MOE_GPU_CHUNK_PAIR_H
 
 #include "backends/gpu/chunk.h"
 
@@ -72,7 +72,8 @@ __device__ inline ChunkPair<Chunk<R>> separate(moe_gating gating, const ChunkPai
 
 /* And back. */
 template <typename R>
-__device__ inline ChunkPair<Chunk<R>> mingle(moe_gating gating, const ChunkPair<Chunk<R>> &apart)
+__device__ inline ChunkPair<Chunk<R>> interleave(moe_gating gating,
+                                                 const ChunkPair<Chunk<R>> &apart)
 {
     if (gating != MOE_GATE_INTERLEAVED)
         return apart;
@@ -115,7 +116,7 @@ __device__ inline R differentiate(const Act &act, moe_gating gating, int column,
         gradient.second[i] = scale * d_a[i] * by_up;
     }
     if (d_z)
-        store_pair<Packed>(d_z, PairPlace(gating, column, width), mingle(gating, gradient));
+        store_pair<Packed>(d_z, PairPlace(gating, column, width), interleave(gating, gradient));
     if (scaled_a)
         store_chunk<Packed>(scaled_a + column, width - column, a.times(scale));
     return d_a.dot(a, 0); /* past the end z reads as 0, and so act(z) is 0 */
