@@ -56,6 +56,8 @@ def parse() -> argparse.Namespace:
 def main() -> None:
     options = parse()
     torch.manual_seed(0)
+    # Waking autograd's own thread can take longer than a short backward does on the GPU.
+    torch.autograd.set_multithreading_enabled(False)
     device = torch.cuda.get_device_name()
     print(
         f"{device}, libmoe {libmoe.__version__}, PyTorch {torch.__version__}, "
