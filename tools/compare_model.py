@@ -9,7 +9,6 @@ form each update, and `libmoe.patch` takes the low-rank path.
 import argparse
 import statistics
 import time
-from collections.abc import Callable
 from typing import Any
 
 import peft
@@ -19,38 +18,38 @@ from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 import libmoe
 
 
-def timed(work: Callable[[], object], device: torch.device) -> float:
-    """Milliseconds until the device has finished."""
-    wait = getattr(torch, device.type).synchronize
-    wait()
-    start = time.perf_counter()
-    work()
-    wait()
-    return 1e3 * (time.perf_counter() - start)
+def mark() -> torch.cuda.Event:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
 
 
-def first_call_ms(device: torch.device) -> float:
+def first_call_ms() -> float:
     """Includes loading the driver and its kernels, but not PyTorch's own start."""
     shapes = [(512, 256), (16, 256), (16, 256, 256), (16, 256, 128)]
-    x, router, gate_up, down = (torch.randn(s, device=device, dtype=torch.bfloat16) for s in shapes)
-    return timed(lambda: libmoe.layer(x, router, gate_up, down, 4), device)
+    x, router, gate_up, down = (torch.randn(s, device="cuda", dtype=torch.bfloat16) for s in shapes)
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    libmoe.layer(x, router, gate_up, down, 4)
+    torch.cuda.synchronize()
+    return 1e3 * (time.perf_counter() - start)
 
 
 def build(options: argparse.Namespace) -> Any:
     settings: dict[str, Any] = {
-        "vocab_size": 151936 // options.shrink,
-        "hidden_size": 2048 // options.shrink,
-        "moe_intermediate_size": 768 // options.shrink,
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "moe_intermediate_size": 768,
         "num_hidden_layers": options.layers,
         "num_attention_heads": 32,
         "num_key_value_heads": 4,
-        "head_dim": 128 // options.shrink,
+        "head_dim": 128,
         "num_experts": 128,
         "num_experts_per_tok": 8,
         "norm_topk_prob": True,
         "use_cache": False,
     }
-    with options.device:
+    with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(Qwen3MoeConfig(**settings), dtype=torch.bfloat16)
         if not options.lora:
             return model
@@ -67,36 +66,37 @@ def select(model: Any, variant: str, default: str) -> None:
         libmoe.patch(model)
 
 
-def step(model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> list[float]:
-    """The loss, the time without and with the optimiser, and the peak GiB on a GPU."""
-    losses = []
+class Step:
+    """Enqueues a step. As in a training loop, the host does not wait for it to finish."""
 
-    def forward_and_backward() -> None:
+    def __init__(self, model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        torch.cuda.reset_peak_memory_stats()
+        self.start = mark()
         loss = model(tokens, labels=tokens).loss
         loss.backward()
-        losses.append(loss.detach())
+        self.passes_end = mark()
+        optimizer.step()
+        self.end = mark()
+        self.loss, self.peak = loss.detach(), torch.cuda.max_memory_allocated() / 2**30
 
-    optimizer.zero_grad()
-    if tokens.is_cuda:
-        torch.cuda.reset_peak_memory_stats()
-    passes = timed(forward_and_backward, tokens.device)
-    whole = passes + timed(optimizer.step, tokens.device)
-    peak = torch.cuda.max_memory_allocated() / 2**30 if tokens.is_cuda else float("nan")
-    return [losses[0].item(), passes, whole, peak]
+    def figures(self) -> list[float]:
+        """The loss, the ms without and with the optimiser, and the peak GiB."""
+        self.end.synchronize()
+        times = [self.start.elapsed_time(end) for end in (self.passes_end, self.end)]
+        return [self.loss.item(), *times, self.peak]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", type=torch.device, default="cuda")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=2048)
-    parser.add_argument("--steps", type=int, default=7)
+    parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--lora", type=int, metavar="RANK")
-    parser.add_argument("--shrink", type=int, default=1, help="divides the widths, for a trial")
     options = parser.parse_args()
-    print(f"first libmoe call: {first_call_ms(options.device):.0f} ms")
-    print(libmoe.describe(options.device))
+    print(f"first libmoe call: {first_call_ms():.0f} ms")
+    print(libmoe.describe("cuda"))
 
     torch.manual_seed(0)
     model = build(options)
@@ -104,15 +104,16 @@ def main() -> None:
     # A rate of zero does all the work, and keeps the routing from collapsing on random tokens.
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.0, fused=True)
     shape = (options.batch, options.length)
-    tokens = torch.randint(model.config.vocab_size, shape, device=options.device)
-    runs: dict[str, list[list[float]]] = {"default": [], "libmoe": [], "libmoe.patch": []}
+    tokens = torch.randint(model.config.vocab_size, shape, device="cuda")
+    runs: dict[str, list[Step]] = {"default": [], "libmoe": [], "libmoe.patch": []}
     for _ in range(2 + options.steps):
         for variant, steps in runs.items():
             select(model, variant, default)
-            steps.append(step(model, optimizer, tokens))
+            steps.append(Step(model, optimizer, tokens))
 
     medians = {
-        name: [*map(statistics.median, zip(*r[2:], strict=True))] for name, r in runs.items()
+        name: [*map(statistics.median, zip(*map(Step.figures, steps[2:]), strict=True))]
+        for name, steps in runs.items()
     }
     want, base_passes, base_whole, _ = medians["default"]
     print(f"{tokens.numel()} tokens, {options.layers} layers; the default is {default}")

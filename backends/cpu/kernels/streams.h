@@ -62,10 +62,10 @@ INLINE void load_streams(int rows, vec to[STREAMS], const char *const line[STREA
         if (is_whole) {
             to[s] = vec_load_as(line[s], first, dtype);
         } else {
-            moe_real lanes[LANES] = {0};
-            widen(lanes, line[s] + first * host_bytes(dtype), dtype, 1,
-                  host_min(LANES, from->length - first));
-            to[s] = vec_load(lanes);
+            uint16_t padded[sizeof(vec) / sizeof(uint16_t)] = {0};
+            memcpy(padded, line[s] + first * host_bytes(dtype),
+                   (size_t)(host_min(LANES, from->length - first) * host_bytes(dtype)));
+            to[s] = vec_load_as(padded, 0, dtype);
         }
 }
 
