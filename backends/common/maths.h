@@ -13,6 +13,9 @@
 #define MOE_EXP exp
 #endif
 
+/* Added to a sum of scores that divides them, under any rule but softmax. */
+#define MOE_SCORE_EPSILON 1e-20
+
 /* Under tanh-GELU, f(g) = g * sigmoid(ALPHA * g + BETA * g^3). */
 #define MOE_GELU_TANH_ALPHA 1.5957691216057308
 #define MOE_GELU_TANH_BETA 0.07135481627260025

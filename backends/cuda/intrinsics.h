@@ -15,6 +15,11 @@ using LaneMask = uint32_t;
 /* How many blocks of a portable GEMM are to share a multiprocessor's registers. */
 constexpr int gemm_blocks = 2;
 
+__device__ inline uint32_t shared_address(const void *pointer)
+{
+    return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
 /* Every kernel calls this before it touches global memory. It waits for the kernel before it to
  * finish, and lets the one after it take up its places and wait in turn. */
 __device__ inline void enter_kernel()

@@ -55,9 +55,9 @@ moe_status add_scale_parts(moe_launch *launch, const moe_row_gemm_desc &desc, co
 
 /* Into how many parts a reduction splits each expert's rows, when it would otherwise have `blocks`
  * blocks and the device has room for `wanted`. The count never falls as rows are added. */
-inline int count_splits(const moe_row_map &map, int64_t blocks, int64_t wanted)
+inline int count_splits(const moe_row_map &map, int64_t blocks, int64_t wanted,
+                        int fewest_rows = 128)
 {
-    constexpr int fewest_rows = 128;
     const int64_t most = map.rows / greater(map.experts, 1) / fewest_rows;
     return int(greater<int64_t>(lesser(wanted / blocks, most), 1));
 }

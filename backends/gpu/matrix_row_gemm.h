@@ -119,12 +119,6 @@ __global__ void __launch_bounds__((MatrixTile<Matrix, Shape, T>::threads))
     }
 }
 
-inline bool every_vector(const moe_row_gemm_desc &desc, bool (*test)(const moe_tensor &))
-{
-    return test(desc.in) && test(desc.out) && test(desc.addend) && test(desc.z) &&
-           test(desc.scaled_a);
-}
-
 /* Whether a RowEpilogue with a Gate and whole packs will do. */
 inline bool has_packed_gate_epilogue(const moe_row_gemm_desc &desc)
 {
@@ -133,12 +127,6 @@ inline bool has_packed_gate_epilogue(const moe_row_gemm_desc &desc)
     return (!fused || Gate::covers(desc.act)) &&
            width_of(desc) % (halved ? 2 * chunk_size : chunk_size) == 0 &&
            every_vector(desc, vectors_in_packs);
-}
-
-inline bool operands_start_on_packs(const moe_row_gemm_desc &desc)
-{
-    return starts_on_pack(desc.weight) && starts_on_pack(desc.weight2) &&
-           every_vector(desc, starts_on_pack);
 }
 
 template <typename Matrix, typename Shape>

@@ -69,6 +69,18 @@ inline bool tiles_accept(const moe_row_gemm_desc &desc)
            !(both(MOE_EXTRA_JOIN_OUT | MOE_EXTRA_ACTIVATION) && desc.act.gating != MOE_GATE_HALVES);
 }
 
+inline bool every_vector(const moe_row_gemm_desc &desc, bool (*test)(const moe_tensor &))
+{
+    return test(desc.in) && test(desc.out) && test(desc.addend) && test(desc.z) &&
+           test(desc.scaled_a);
+}
+
+inline bool operands_start_on_packs(const moe_row_gemm_desc &desc)
+{
+    return starts_on_pack(desc.weight) && starts_on_pack(desc.weight2) &&
+           every_vector(desc, starts_on_pack);
+}
+
 /* The scratch for the parts of d_scale. */
 inline int64_t scale_parts_bytes(const moe_row_gemm_desc &desc, int columns)
 {

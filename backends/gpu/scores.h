@@ -31,7 +31,7 @@ struct Scores {
 
     __device__ R total_of(R sum_of_terms) const
     {
-        return sum_of_terms + (score == MOE_SCORE_SOFTMAX ? R(0) : R(1e-20));
+        return sum_of_terms + (score == MOE_SCORE_SOFTMAX ? R(0) : R(MOE_SCORE_EPSILON));
     }
 
     /* Makes the scores of the experts id_of(0..count) sum to 1. A negative id is absent. */

@@ -17,11 +17,13 @@ typedef struct few_state {
     const char *loaded[FEW_ROWS]; /* where each row of `in` came from, or null */
 } few_state;
 
+_Static_assert(sizeof(few_state) <= CPU_BUFFER_BYTES, "the state fits a thread's buffer");
+
 static void stream_coded(few_state *state, const band *rows, const moe_row_gemm_desc *desc,
-                         const part *of, const depth_run *run)
+                         const moe_tensor *weight, const part *of, const depth_run *run)
 {
-    const coded_lines from = coded_lines_of(of->weight, scaling_of(desc, of->weight), rows->expert,
-                                            of->first, run->first);
+    const coded_lines from =
+        coded_lines_of(weight, scaling_of(desc, weight), rows->expert, of->first, run->first);
     if (from.dtype == MOE_E2M1) {
         mxfp4_stream(rows->rows, state->run_sums, &state->mxfp4, state->in, &from, of->count,
                      run->count);
@@ -125,11 +127,11 @@ static void stream_tasks(const row_job *job, int64_t task_index, int64_t tasks, 
         if (!job->run_sums)
             load_run_inputs(state, job, &task.band, &run);
         for (const part *of = task.part; of <= last; of++) {
+            const moe_tensor *weight = run.in_second ? &desc->weight2 : of->weight;
             if (has_extra(desc, MOE_EXTRA_QUANTISED))
-                stream_coded(state, &task.band, desc, of, &run);
+                stream_coded(state, &task.band, desc, weight, of, &run);
             else if (!job->run_sums)
-                stream_part(state, &task.band, run.in_second ? &desc->weight2 : of->weight, of,
-                            &run);
+                stream_part(state, &task.band, weight, of, &run);
             for (int i = 0; i < task.band.rows; i++) {
                 const moe_real *sums =
                     job->run_sums

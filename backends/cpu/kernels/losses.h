@@ -36,7 +36,7 @@ static double expected_count(const moe_losses_desc *desc, const token_state *tok
     const int32_t *counts = host_data(&desc->counts);
     score_all(desc->score, token);
     double sum = 0;
-    *total = SCORE_EPSILON;
+    *total = (moe_real)MOE_SCORE_EPSILON;
     for (int64_t e = 0; e < token->experts; e++) {
         sum += (double)counts[e] * token->scores[e];
         *total += token->scores[e];

@@ -117,7 +117,8 @@ typedef struct mxfp4_places {
     int64_t scale_stride;
 } mxfp4_places;
 
-/* The scale of each word of a load, of which only `runs` runs exist. */
+/* The scale of each word of a load, of which only `runs` runs exist. A load is at least one
+ * run, but for fp64, beside which core refuses codes. */
 INLINE vec load_scales(const mxfp4_state *state, const mxfp4_places *at, int stream, int64_t runs)
 {
     const moe_real *quads[LOAD_RUNS];
@@ -240,7 +241,7 @@ static __attribute__((noinline)) void mxfp4_stream(int rows, few_sums *sums,
     UNROLL
     for (int fixed = 1; fixed <= FEW_ROWS; fixed++)
         if (fixed == rows && code_streams(fixed) > 2 && stride == 1) /* frees registers */
-            mxfp4_dot_lines(1, sums, state, in, from, lines, length, 1);
+            mxfp4_dot_lines(fixed, sums, state, in, from, lines, length, 1);
         else if (fixed == rows)
             mxfp4_dot_lines(fixed, sums, state, in, from, lines, length, stride);
 }

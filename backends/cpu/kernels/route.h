@@ -130,7 +130,7 @@ static moe_real score_chosen(const moe_route_desc *desc, const token_state *toke
     }
     if (desc->weighting == MOE_WEIGHTS_AS_SCORED)
         return 1;
-    return (moe_real)sum + (is_softmax ? 0 : SCORE_EPSILON);
+    return (moe_real)sum + (is_softmax ? 0 : (moe_real)MOE_SCORE_EPSILON);
 }
 
 static void route_token(const moe_route_desc *desc, const token_state *token, int64_t t)

@@ -6,8 +6,6 @@
 
 enum { MAX_EXPERTS = 65536, MAX_TOP_K = 1024 };
 
-#define SCORE_EPSILON ((moe_real)1e-20)
-
 /* A thread's buffer, seen as four arrays of E reals and what follows them. */
 typedef struct token_state {
     int64_t experts;

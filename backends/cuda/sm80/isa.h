@@ -8,18 +8,13 @@ namespace moe::sm80
 {
 
 struct Isa {
-    __device__ static uint32_t shared_address(const void *pointer)
-    {
-        return uint32_t(__cvta_generic_to_shared(pointer));
-    }
-
     /* Sixteen bytes, or zeros. */
     __device__ static void copy(void *to, const void *from, bool exists)
     {
         asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
                      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, absent; }"
                      :
-                     : "r"(shared_address(to)), "l"(from), "r"(uint32_t(exists))
+                     : "r"(port::shared_address(to)), "l"(from), "r"(uint32_t(exists))
                      : "memory");
     }
 
@@ -40,12 +35,12 @@ struct Isa {
         if constexpr (Transposed)
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                         : "r"(shared_address(row))
+                         : "r"(port::shared_address(row))
                          : "memory");
         else
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                         : "r"(shared_address(row))
+                         : "r"(port::shared_address(row))
                          : "memory");
     }
 

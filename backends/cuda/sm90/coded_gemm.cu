@@ -18,6 +18,7 @@ namespace
 
 constexpr int box_sums = tile_sums / 2;
 constexpr int half_distance = 2 * box_bytes;
+static_assert(warp_staging_bytes == box_bytes / 2 && 2 * stages >= multiplier_warps);
 
 /* Where the first half of a warp's rows is staged. */
 __device__ inline uint32_t staging_of(const Ring &ring, int warp)
@@ -202,10 +203,12 @@ __global__ void __launch_bounds__(block_threads, 1)
  * it is cheaper to have core widen the weights once, as decoding slows each tile by a third. */
 bool is_worthwhile(const Device &device, const moe_row_gemm_desc &desc)
 {
+    constexpr int most_rows = 6 * tile_height; /* of an expert, on average */
     const int64_t experts = desc.map.experts;
     const bool fills = experts * ceil_div(width_of(desc), tile_width) >= device.multiprocessors;
-    return desc.map.rows >= experts * (fills ? coded_tile_rows : most_coded_rows + 1) &&
-           desc.map.rows <= experts * 6 * tile_height;
+    /* A gap between the two kernels would be widened, and need more workspace than more rows do. */
+    const int64_t fewest = fills ? experts * coded_tile_rows : experts * most_coded_rows + 1;
+    return desc.map.rows >= fewest && desc.map.rows <= experts * most_rows;
 }
 
 /* FP8 must have one scale for a whole box. */

@@ -22,6 +22,7 @@ constexpr int block_parts = block_depth / instruction_depth;
 /* The scales take the place of the staging areas. A gap puts a line's two in different banks. */
 constexpr int block_scale_bytes = (box + 16) * sizeof(float);
 constexpr int box_scale_bytes = box / block_depth * block_scale_bytes;
+static_assert(stages * b_boxes * box_scale_bytes <= sizeof(Shared::staging));
 
 __device__ inline uint32_t scales_of(const Ring &ring)
 {
@@ -32,6 +33,7 @@ __device__ inline uint32_t scales_of(const Ring &ring)
 template <typename Format>
 struct CodedBoxes {
     static constexpr int bytes = box * box * Format::width / 8;
+    static_assert(bytes <= box_bytes / 2);
     static constexpr bool has_scales = true;
     static constexpr bool is_mx = is_same<Format, Mxfp4>;
     static constexpr int lines = is_mx ? box / 16 : 1; /* of a lane: 16 apart */

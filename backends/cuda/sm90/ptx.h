@@ -9,10 +9,7 @@
 namespace moe::sm90
 {
 
-__device__ inline uint32_t shared_address(const void *pointer)
-{
-    return uint32_t(__cvta_generic_to_shared(pointer));
-}
+using port::shared_address;
 
 /* The same value, in a form that the compiler knows the whole warp shares. */
 __device__ inline int uniform(int value)
@@ -128,7 +125,8 @@ __device__ inline void barrier_arrive_at(uint32_t barrier, bool really)
                  : "memory");
 }
 
-/* Arrives once this thread's copy_pack calls so far have landed. */
+/* Arrives once this thread's copy_pack calls so far have landed. wgmma then reads them with no
+ * proxy fence, which only ordinary stores are given. */
 __device__ inline void barrier_arrive_after_copies(uint32_t barrier)
 {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

@@ -79,11 +79,10 @@ int64_t turns_per_expert(const moe_reduce_gemm_desc &desc)
 /* A small result, such as a router's, is shared out by rows. */
 int splits_of(const Device &device, const moe_reduce_gemm_desc &desc)
 {
-    constexpr int least_rows = 256;
+    constexpr int fewest_rows = 256;
     constexpr int most_clusters = 64; /* bounds the scratch to 16 MiB */
-    const int64_t room = lesser(device.multiprocessors / cluster_size, most_clusters) /
-                         (turns_per_expert(desc) * desc.map.experts);
-    return int(greater<int64_t>(lesser(room, desc.map.rows / desc.map.experts / least_rows), 1));
+    return count_splits(desc.map, turns_per_expert(desc) * desc.map.experts,
+                        lesser(device.multiprocessors / cluster_size, most_clusters), fewest_rows);
 }
 
 /* What the kernel writes, as [groups, down, across]. */
@@ -109,8 +108,6 @@ bool runs_across_in_pairs(const moe_tensor &result)
 
 bool accepts(const Device &device, const moe_reduce_gemm_desc &desc, int64_t *scratch_bytes)
 {
-    constexpr int64_t longest =
-        1 << 28; /* keeps columns, turns and their small multiples in an int */
     const int64_t *shape = desc.out.shape;
     if (desc.head.extras & ~MOE_EXTRA_PLACES || size_of(desc.left.dtype) != 2 ||
         !Source::takes(desc.left) || !Source::takes(desc.right) || shape[1] >= longest ||

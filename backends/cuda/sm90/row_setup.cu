@@ -56,7 +56,7 @@ bool has_epilogue_for(const moe_row_gemm_desc &desc)
     case Epilogue::activation:
         return Gate::covers(desc.act) && !(extras & (MOE_EXTRA_ADDEND | MOE_EXTRA_JOIN_IN));
     default:
-        return Gate::covers(desc.act) && width_of(desc) % 8 == 0 &&
+        return Gate::covers(desc.act) && width_of(desc) % 8 == 0 && present(desc.out) &&
                !(extras & (MOE_EXTRA_ADDEND | MOE_EXTRA_BIAS | MOE_EXTRA_JOIN_OUT));
     }
 }
@@ -121,8 +121,6 @@ int scale_parts_of(const moe_row_gemm_desc &desc)
 
 bool rows_accept(const moe_row_gemm_desc &desc)
 {
-    constexpr int64_t longest =
-        1 << 28; /* keeps columns, turns and their small multiples in an int */
     constexpr uint32_t extras = (known_extras & ~MOE_EXTRA_IDS) | MOE_EXTRA_QUANTISED;
     if (desc.head.extras & ~extras || size_of(desc.in.dtype) != 2 || !has_epilogue_for(desc))
         return false;

@@ -92,7 +92,7 @@ __device__ inline void add_and_scale(const RowParams &p, const RowTile &tile,
     }
 }
 
-/* An fp32 output is rare, so it goes straight from the registers. */
+/* An fp32 output goes straight from the registers, as the staging area holds only 16 bits. */
 __device__ inline void store_wide(const RowParams &p, const RowTile &tile,
                                   const float (&sums)[tile_sums])
 {

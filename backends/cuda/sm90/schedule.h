@@ -17,6 +17,9 @@ constexpr int cluster_size = 2;
 constexpr int tile_height = 128;
 constexpr int tile_width = 256;
 
+/* Keeps columns, turns and their small multiples in an int. */
+constexpr int64_t longest = 1 << 28;
+
 /* One block's part of a turn. In a turn that is not shared, `across` may be past the last tile. */
 struct Turn {
     int down;

@@ -98,12 +98,6 @@ __global__ void __launch_bounds__(threads, 1) split_row_kernel(const Params<Rows
         .finish();
 }
 
-bool every_vector(const moe_row_gemm_desc &desc, bool (*test)(const moe_tensor &))
-{
-    return test(desc.in) && test(desc.out) && test(desc.addend) && test(desc.z) &&
-           test(desc.scaled_a);
-}
-
 bool accepts_rows(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
     const int inner = runs_along_depth(desc.weight) ? 2 : 1;
@@ -114,12 +108,6 @@ bool accepts_rows(const Device &, const moe_row_gemm_desc &desc, int64_t *scratc
            desc.weight.shape[2] % 4 == 0 && width_of(desc) % (chunk_size << halved) == 0 &&
            strides_in_packs(desc.weight, inner) && strides_in_packs(desc.weight2, inner) &&
            every_vector(desc, vectors_in_packs);
-}
-
-bool fits_rows(const moe_row_gemm_desc &desc)
-{
-    return starts_on_pack(desc.weight) && starts_on_pack(desc.weight2) &&
-           every_vector(desc, starts_on_pack);
 }
 
 moe_status launch_rows(moe_launch *launch, const moe_row_gemm_desc &desc)
@@ -202,7 +190,7 @@ moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &des
 } // namespace
 
 const RowGemmKernel split_row_gemm = {"sm90/split_row_gemm", port::tier_sm90, accepts_rows,
-                                      fits_rows, launch_rows};
+                                      operands_start_on_packs, launch_rows};
 const ReduceGemmKernel split_reduce_gemm = {"sm90/split_reduce_gemm", port::tier_sm90,
                                             accepts_reductions, fits_reductions, launch_reductions};
 

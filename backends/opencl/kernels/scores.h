@@ -66,7 +66,7 @@ FUNCTION scores make_scores(local board *b, tensor logits, int token, int score,
         if (id >= 0)
             sum += term(&s, id, &slope);
     }
-    sum = group_sum(b, sum) + (score == MOE_SCORE_SOFTMAX ? 0 : 1e-20f);
+    sum = group_sum(b, sum) + (score == MOE_SCORE_SOFTMAX ? 0 : (real)MOE_SCORE_EPSILON);
     s.total = over == OVER_NONE ? 1 : sum;
     return s;
 }

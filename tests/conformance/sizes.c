@@ -1,0 +1,73 @@
+/* A workspace for T tokens serves every smaller T, whichever kernels the device picks for each. */
+#include "cases.h"
+
+typedef struct sizes_case {
+    case_head head;
+    int64_t hidden, width, experts, top_k;
+    moe_dtype codes;
+} sizes_case;
+
+static const sizes_case models[] = {
+    {{"few-experts", COMMON, SMALL}, 4096, 1024, 8, 2},
+    {{"many-experts", COMMON, SMALL}, 2048, 768, 128, 8},
+    {{"mxfp4-few-experts", HALVES, SMALL}, 4096, 1024, 8, 2, MOE_E2M1},
+    {{"mxfp4-many-experts", HALVES, SMALL}, 2880, 2880, 32, 4, MOE_E2M1},
+    {{"fp8-few-experts", HALVES, SMALL}, 256, 128, 5, 2, MOE_E4M3},
+    {{"fp8-many-experts", HALVES, SMALL}, 2048, 768, 128, 8, MOE_E4M3},
+};
+
+static moe_projection shaped(const check *c, const sizes_case *row, int64_t outputs, int64_t inputs)
+{
+    const moe_dtype dtype = row->codes ? row->codes : c->dtype;
+    moe_projection shape = {.size = sizeof shape,
+                            .weight = moe_tensor_3d(NULL, dtype, row->experts, outputs, inputs)};
+    if (dtype == MOE_E2M1)
+        shape.scales = moe_tensor_3d(NULL, MOE_E8M0, row->experts, outputs, inputs / 32);
+    if (dtype == MOE_E4M3)
+        shape.scales = moe_tensor_3d(NULL, MOE_F32, row->experts, outputs / 128, inputs / 128);
+    return shape;
+}
+
+static int64_t workspace_for(check *c, const sizes_case *row, int64_t tokens, bool backward)
+{
+    const moe_projection gate_up = shaped(c, row, 2 * row->width, row->hidden);
+    const moe_projection down = shaped(c, row, row->hidden, row->width);
+    const moe_mlp stack = {.size = sizeof stack, .gate_up = &gate_up, .down = &down};
+    const moe_tensor x = moe_tensor_2d(NULL, c->dtype, tokens, row->hidden);
+    const moe_experts_args args = {.size = sizeof args,
+                                   .experts = &stack,
+                                   .x = x,
+                                   .ids = moe_tensor_2d(NULL, MOE_I32, tokens, row->top_k),
+                                   .weights = moe_tensor_2d(NULL, MOE_F32, tokens, row->top_k),
+                                   .y = x};
+    const moe_projection_grads d_gate_up = {.size = sizeof d_gate_up, .d_weight = gate_up.weight};
+    const moe_projection_grads d_down = {.size = sizeof d_down, .d_weight = down.weight};
+    const moe_mlp_grads d_mlp = {.size = sizeof d_mlp, .gate_up = &d_gate_up, .down = &d_down};
+    const moe_experts_grads grads = {.size = sizeof grads,
+                                     .experts = row->codes ? NULL : &d_mlp,
+                                     .d_y = x,
+                                     .d_x = x,
+                                     .d_weights = args.weights};
+    if (backward)
+        MEASURE(c, moe_experts_backward(&c->context, &args, &grads));
+    else
+        MEASURE(c, moe_experts_forward(&c->context, &args));
+    return c->sizes.workspace;
+}
+
+static void run_sizes(check *c, const void *data)
+{
+    for (int backward = 0; backward <= 1; backward++) {
+        int64_t previous = 0;
+        for (int64_t tokens = 0; tokens < 60000; tokens += tokens < 600 ? 1 : tokens / 7) {
+            const int64_t bytes = workspace_for(c, data, tokens, backward);
+            if (bytes < previous)
+                check_fail(c, "%s needs less workspace at %lld tokens than at fewer",
+                           backward ? "backward" : "forward", (long long)tokens);
+            previous = bytes;
+            c->comparisons++;
+        }
+    }
+}
+
+const case_table sizes_cases = CASE_TABLE("sizes", run_sizes, models);
