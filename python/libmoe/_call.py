@@ -6,8 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from . import _C, _device, _names
-from ._pages import prefer_huge_pages
+from . import _C, _device, _names, _pages
 from ._schema import Schema
 
 Args = TypeVar("Args", bound=tuple[Any, ...])
@@ -97,7 +96,7 @@ class Call(Generic[Args]):
         device = _device.find(args[0].device, self.schema.paths[0])
         outputs = self.allocate(args, device.device)
         if not device.is_gpu:
-            prefer_huge_pages(*outputs.values())
+            _pages.prefer_huge_pages(*outputs.values())
         flags = device.gemm_flags(args[0].dtype) if self.casts else 0
         try:
             saved = device.run(self.entry, args, outputs, None, flags, save)
@@ -123,9 +122,8 @@ class Call(Generic[Args]):
         outputs = dict(zip(self.keeps, kept, strict=True))
         if self.saves:
             outputs["saved"] = device.realign(outputs["saved"])
-        grads = {self.gradient_names[i]: torch.empty_like(leaves[i]) for i in wanted}
-        if not device.is_gpu:
-            prefer_huge_pages(*grads.values())
+        empty_like = torch.empty_like if device.is_gpu else _pages.empty_like
+        grads = {self.gradient_names[i]: empty_like(leaves[i]) for i in wanted}
         fields: dict[str, object] = dict(grads)
         for name, grad in zip(self.results(args), d_outputs, strict=False):
             if grad is not None and name in self.differentiable:

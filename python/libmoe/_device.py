@@ -10,12 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _C
-from ._pages import prefer_huge_pages
+from . import _C, _pages
 
 _GPU_BACKENDS = ("cuda", "hip", "corex")
 _ALIGNMENT = _C.MOE_BUFFER_ALIGNMENT
-_MOST_KEPT_BYTES = 16 << 20
 _thread = threading.local()
 # What compiled graphs allocate with, on the current GPU: half the time of torch.empty.
 _empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
@@ -63,8 +61,9 @@ class Device:
         """Aligned bytes from PyTorch's allocator, at offset 0 of their storage."""
         if self.is_gpu:  # its blocks are aligned to 512 bytes
             return torch.empty(size, dtype=torch.uint8, device=self.device)
+        if size >= _pages.LARGE:
+            return _pages.pool.lend(size)
         padded = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=self.device)
-        prefer_huge_pages(padded)
         start = -padded.data_ptr() % _ALIGNMENT
         return padded.new_empty(0).set_(padded.untyped_storage()[start : start + size])
 
@@ -75,7 +74,7 @@ class Device:
 
     def _borrow(self, size: int) -> Tensor:
         """A CPU workspace. Each thread keeps a small one, as a new one would slow decoding."""
-        if size > _MOST_KEPT_BYTES:
+        if size >= _pages.LARGE:
             return self.allocate(size)
         kept: Tensor | None = getattr(_thread, "workspace", None)
         if kept is None or kept.nbytes < size:
