@@ -86,17 +86,17 @@ class Call(Generic[Args]):
             if path in names or ("parameters" in names and is_parameter(path))
         ]
 
-    def allocate(self, args: Args, device: torch.device) -> dict[str, Tensor]:
+    def allocate(
+        self, args: Args, device: torch.device, empty: Callable[..., Tensor] = torch.empty
+    ) -> dict[str, Tensor]:
         outputs = {}
         for name, (shape, dtype) in self.results(args).items():
-            outputs[name] = torch.empty(*shape, dtype=dtype, device=device)
+            outputs[name] = empty(*shape, dtype=dtype, device=device)
         return outputs
 
     def forward(self, args: Args, save: bool) -> list[Tensor]:
         device = _device.find(args[0].device, self.schema.paths[0])
-        outputs = self.allocate(args, device.device)
-        if not device.is_gpu:
-            _pages.prefer_huge_pages(*outputs.values())
+        outputs = self.allocate(args, device.device, torch.empty if device.is_gpu else _pages.empty)
         flags = device.gemm_flags(args[0].dtype) if self.casts else 0
         try:
             saved = device.run(self.entry, args, outputs, None, flags, save)

@@ -6,6 +6,7 @@ Linux is told that it may take a kept buffer's pages back, which it does when me
 """
 
 import ctypes
+import math
 import mmap
 import weakref
 
@@ -28,13 +29,6 @@ def _advise(tensor: Tensor, advice: str) -> None:
     length = tensor.data_ptr() + tensor.nbytes - start
     if hasattr(mmap, advice):
         _madvise(start, length - length % _HUGE_PAGE, getattr(mmap, advice))
-
-
-def prefer_huge_pages(*fresh: Tensor) -> None:
-    """Takes dense tensors that have just been allocated."""
-    for tensor in fresh:
-        if tensor.nbytes >= LARGE:
-            _advise(tensor, "MADV_HUGEPAGE")
 
 
 class Pool:
@@ -68,7 +62,7 @@ class Pool:
                 self.spare.pop(address, None)
             excess -= block.nbytes
         block = torch.empty(size, dtype=torch.uint8, device="cpu")
-        prefer_huge_pages(block)
+        _advise(block, "MADV_HUGEPAGE")
         return block
 
     def _take_back(self, block: Tensor) -> None:
@@ -80,9 +74,20 @@ class Pool:
 pool = Pool()
 
 
+def _pooled(meta: Tensor) -> Tensor:
+    storage = pool.lend(meta.nbytes).untyped_storage()
+    return torch.empty(0, dtype=meta.dtype, device="cpu").set_(
+        storage, 0, meta.shape, meta.stride()
+    )
+
+
+def empty(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    if math.prod(shape) * dtype.itemsize < LARGE:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return _pooled(torch.empty(shape, dtype=dtype, device="meta"))
+
+
 def empty_like(tensor: Tensor) -> Tensor:
     if tensor.nbytes < LARGE:
         return torch.empty_like(tensor)
-    strides = torch.empty_like(tensor, device="meta").stride()
-    storage = pool.lend(tensor.nbytes).untyped_storage()
-    return tensor.new_empty(0).set_(storage, 0, tensor.shape, strides)
+    return _pooled(torch.empty_like(tensor, device="meta"))
