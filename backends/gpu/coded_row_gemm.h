@@ -20,7 +20,9 @@ struct CodedRowGemm : RowGemm<T, Act> {
 
     CodedRowGemm(const moe_launch *launch, const moe_row_gemm_desc &desc, int columns)
         : RowGemm<T, Act>(launch, desc, coded_tile_rows, columns),
-          coded{{desc.weight, desc.scaling}, {desc.weight2, desc.scaling2}}
+          coded{{desc.scaling.is_transposed ? moe_tensor_transpose(desc.weight) : desc.weight,
+                 desc.scaling},
+                {desc.weight2, desc.scaling2}}
     {
     }
 
@@ -38,24 +40,29 @@ struct CodedRowGemm : RowGemm<T, Act> {
     }
 };
 
-/* Not under MOE_BATCH_INVARIANT, as which kernel runs, and so a token's bits, depends on the batch.
- */
+/* Each direction has only the extras that core asks of it, and the way back has one weight. None
+ * runs under MOE_BATCH_INVARIANT, as which kernel does, and so a token's bits, depends on the
+ * batch. */
 inline bool coded_tiles_can_run(const moe_row_gemm_desc &desc)
 {
+    constexpr uint32_t only_forward = MOE_EXTRA_ACTIVATION | MOE_EXTRA_BIAS | MOE_EXTRA_JOIN_OUT;
+    const uint32_t lacking =
+        MOE_EXTRA_JOIN_IN |
+        (desc.scaling.is_transposed ? only_forward : uint32_t(MOE_EXTRA_GRADIENT));
     moe_row_gemm_desc plain = desc;
     plain.head.extras &= ~uint32_t(MOE_EXTRA_QUANTISED);
     plain.weight.dtype = desc.in.dtype;
-    return (desc.head.extras & MOE_EXTRA_QUANTISED) && !desc.scaling.is_transposed &&
+    return (desc.head.extras & MOE_EXTRA_QUANTISED) && !(desc.head.extras & lacking) &&
            !(desc.head.flags & MOE_BATCH_INVARIANT) && size_of(desc.in.dtype) == 2 &&
            tiles_accept(plain) &&
            (!present(desc.weight2) ||
             desc.scaling2.scales.stride[2] == desc.scaling.scales.stride[2]);
 }
 
-/* Whether they can run, and there are few enough rows that they should. */
+/* Whether they can run forward, and there are few enough rows that they should. */
 inline bool coded_tiles_accept(const moe_row_gemm_desc &desc)
 {
-    return coded_tiles_can_run(desc) &&
+    return coded_tiles_can_run(desc) && !desc.scaling.is_transposed &&
            desc.map.rows <= int64_t(desc.map.experts) * most_coded_rows;
 }
 

@@ -38,11 +38,10 @@ bool ask_portable(const GemmKernel<Desc> &kernel, const Device &device, const De
                   moe_answer *answer)
 {
     int64_t scratch;
-    if (!takes(kernel, device, desc, &scratch))
-        return false;
-    answer->kernel = answer->kernel ? answer->kernel : kernel.name;
+    const bool is_taken = takes(kernel, device, desc, &scratch);
+    answer->kernel = answer->kernel || !is_taken ? answer->kernel : kernel.name;
     answer->scratch_bytes = greater(answer->scratch_bytes, scratch);
-    return true;
+    return is_taken;
 }
 
 template <typename Desc>

@@ -9,6 +9,7 @@ namespace
 {
 
 constexpr int threads = 256, rows = coded_tile_rows, columns = 32, lines_at_once = 4;
+constexpr int back_columns = threads / rows * chunk_size;
 
 template <typename Format, typename T>
 using Params = CodedRowGemm<Format, T, Activation<float>>;
@@ -68,19 +69,54 @@ __global__ void __launch_bounds__(threads) coded_kernel(const Params<Format, T> 
         .finish_forward();
 }
 
-bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *)
+/* On the way back a line is a step of the depth, and a thread has a chunk of one row. This is
+ * slower than widening, and only stands in for a port's kernel that an address does not fit. */
+template <typename Format, typename T>
+__global__ void __launch_bounds__(threads) coded_back_kernel(const Params<Format, T> p)
 {
+    __shared__ RowList<float, rows> list;
+    __shared__ Pack<float> staged_packs[rows * back_columns / 4];
+    float *const staged = reinterpret_cast<float *>(staged_packs);
+    port::enter_kernel();
+    RowTile<rows, back_columns> tile = {};
+    if (!tile.find(p, &list))
+        return;
+
+    const int row = threadIdx.x * chunk_size / back_columns;
+    int left;
+    const int column = tile.column(p, threadIdx.x * chunk_size % back_columns, &left);
+    Chunk<float> sums = {};
+    if (row < tile.count && left > 0) {
+        const T *in = p.in[list.in[row]];
+#pragma unroll 4
+        for (int k = 0; k < p.depth; k++) {
+            const CodedLine<Format> line = p.coded[0].line(tile.expert, k);
+            sums.add(p.coded[0].fetch(line, column, left).widened().times(widen(in[k])));
+        }
+    }
+    store_chunk<true>(staged + threadIdx.x * chunk_size, chunk_size, sums);
+    __syncthreads();
+    RowEpilogue<T, Activation<float>, rows, back_columns, threads, false>{
+        p, tile, list, staged, back_columns, 0, tile.count}
+        .finish_backward();
+}
+
+bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
+{
+    *scratch_bytes = scale_parts_bytes(desc, back_columns);
     return coded_tiles_accept(desc);
 }
 
 moe_status launch_tiles(moe_launch *launch, const moe_row_gemm_desc &desc)
 {
+    const bool back = desc.scaling.is_transposed;
     return with_format(desc.weight.dtype, [&](auto format) {
         return with_16_bit_type(desc.in.dtype, [&](auto type) {
             using Format = decltype(format);
             using T = decltype(type);
-            return run_row_gemm(launch, desc, coded_kernel<Format, T>,
-                                Params<Format, T>(launch, desc, columns), threads, 0);
+            return run_row_gemm(
+                launch, desc, back ? coded_back_kernel<Format, T> : coded_kernel<Format, T>,
+                Params<Format, T>(launch, desc, back ? back_columns : columns), threads, 0);
         });
     });
 }

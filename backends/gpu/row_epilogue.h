@@ -40,6 +40,15 @@ struct RowEpilogue {
             plain();
     }
 
+    /* And for one that is never given the activation. */
+    __device__ void finish_backward() const
+    {
+        if (p.extras & MOE_EXTRA_GRADIENT)
+            gradient();
+        else
+            plain();
+    }
+
   private:
     /* The chunk that a thread takes in every row. */
     struct Strip {

@@ -81,8 +81,8 @@ void draw_quantised(check *c, const char *name, parameter_options options, exten
 #define MX .codes = MOE_E2M1
 #define FP8 .codes = MOE_E4M3
 
-/* Shapes are T, H, I, E, k. Most GPUs decode in place up to 32 rows an expert and widen for more,
- * and Hopper has a tiled kernel for those between 8 and 768. */
+/* Shapes are T, H, I, E, k. Most GPUs decode in place up to 32 rows an expert, forward only, and
+ * widen for more. Hopper has a tiled kernel for up to 704. */
 /* clang-format off */
 static const experts_case in_experts[] = {
     {{"mxfp4-gpt-oss", COMMON, SMALL}, {3, 96, 64, 4, 2}, WILD, INFERENCE, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
@@ -108,10 +108,13 @@ static const experts_case in_experts[] = {
     {{"mxfp4-tiles", COMMON, NORMAL}, {300, 288, 160, 5, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
     {{"mxfp4-halves", COMMON, NORMAL}, {500, 352, 160, 5, 2}, HOT, INFERENCE, {{COLUMNS, FP32_BIAS, MX}}},
     {{"mxfp4-many-experts", HALVES, NORMAL}, {640, 96, 32, 140, 2}, WILD, FORWARD_ONLY, {{MX}, .two_tensors = true}},
-    {{"mxfp4-many-rows", HALVES, NORMAL}, {800, 64, 32, 2, 2}, UNIFORM, FORWARD_ONLY, {{MX}}},
-    {{"adapters-mxfp4-tiles", COMMON, NORMAL}, {300, 288, 160, 4, 2}, RAGGED, FORWARD_ONLY, {{ROWS, BIAS, MX, .rank = 8}, GPT_OSS_ACTIVATION}},
+    {{"mxfp4-many-rows", HALVES, NORMAL}, {800, 64, 32, 2, 2}, UNIFORM, 0, {{MX}}},
+    {{"adapters-mxfp4-tiles", COMMON, NORMAL}, {300, 288, 160, 4, 2}, RAGGED, 0, {{ROWS, BIAS, MX, .rank = 8}, GPT_OSS_ACTIVATION}},
     {{"fp8-tiles", COMMON, NORMAL}, {300, 328, 136, 5, 2}, RAGGED, INFERENCE, {{FP8}}},
     {{"fp8-boxes", COMMON, NORMAL}, {700, 336, 192, 5, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, FP8}}},
+    {{"fp8-boxes-back", HALVES, NORMAL}, {500, 592, 448, 4, 2}, HOT, 0, {{COLUMNS, FP8, .block = {64, 192}}}},
+    {{"adapters-fp8-boxes", HALVES, NORMAL}, {300, 336, 320, 3, 2}, RAGGED, 0, {{FP8, .rank = 8}}},
+    {{"mxfp4-few-back", HALVES, NORMAL}, {20, 544, 288, 6, 2}, WILD, 0, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
     {{"fp8-boxes-two-tensors", COMMON, NORMAL}, {300, 592, 144, 3, 2}, HOT, INFERENCE, {{COLUMNS, FP8, .block = {64, 192}}, .two_tensors = true}},
     {{"fp8-tiles-odd", COMMON, NORMAL, ODD}, {150, 261, 133, 5, 2}, RAGGED, 0, {{FP8}, .two_tensors = true}},
     {{"invariant", COMMON, NORMAL}, {140, 96, 64, 3, 2}, UNIFORM, INVARIANT | FORWARD_ONLY, {{MX, .rank = 8}}},
@@ -125,8 +128,8 @@ static const experts_case in_experts[] = {
     {{"fp8-on-input-odd", BF16, NORMAL}, {90, 72, 72, 3, 2}, WILD, 0, {{FP8, .block = {16, 32}}}, .weight_on_input = true},
 
     /* Their widened weights pass 256 MiB, so the experts go in batches. */
-    {{"mxfp4-batches", BF16, LARGE, PACKED}, {1024, 2880, 2880, 18, 4}, UNIFORM, SAMPLED, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
-    {{"fp8-batches", F16, LARGE, PACKED}, {1024, 2048, 768, 96, 8}, WILD, SAMPLED, {{FP8}, .two_tensors = true}, .slot_layout = COLUMNS},
+    {{"mxfp4-batches", BF16, LARGE, PACKED}, {3500, 2880, 2880, 18, 4}, UNIFORM, SAMPLED, {{ROWS, BIAS, MX}, GPT_OSS_ACTIVATION}},
+    {{"fp8-batches", F16, LARGE, PACKED}, {9600, 2048, 768, 96, 8}, WILD, SAMPLED, {{FP8}, .two_tensors = true}, .slot_layout = COLUMNS},
 };
 
 static const layer_case in_layer[] = {

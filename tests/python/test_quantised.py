@@ -59,6 +59,22 @@ def test_experts_train_through_frozen_codes(device, draw, tokens, dtype):
     )
 
 
+def test_codes_may_start_at_any_address(device):
+    def shifted(weight):
+        blocks = torch.cat([weight.blocks.new_zeros(1), weight.blocks.flatten()])[1:]
+        return libmoe.Mxfp4(blocks.view_as(weight.blocks), weight.scales)
+
+    (gate_up, first), (down, last) = mxfp4(E, 2 * WIDTH, H, device), mxfp4(E, H, WIDTH, device)
+    assert_same_function(
+        lambda **rest: libmoe.experts(gate_up=shifted(gate_up), down=shifted(down), **rest),
+        lambda **rest: reference.experts(
+            gate_up=first.double(), down=last.double(), storage=torch.float16, **rest
+        ),
+        without_weights(device, torch.float16, 150),
+        BOUNDS[torch.float16],
+    )
+
+
 @pytest.mark.parametrize("draw", [mxfp4, fp8, None])
 def test_adapters_get_their_gradients(device, draw):
     drawn = [(draw or mxfp4)(E, *shape, device) for shape in ((2 * WIDTH, H), (H, WIDTH))]

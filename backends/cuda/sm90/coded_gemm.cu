@@ -43,10 +43,9 @@ __device__ inline void start_block(float (&sums)[tile_sums], const Fragments &we
 }
 
 /* One block is decoded while the one before it is multiplied. */
-template <int rows, typename Format, typename T, typename Between>
+template <int rows, typename T, typename Decoder, typename Between>
 __device__ inline void run_coded_steps(float (&sums)[tile_sums], Reader &ring,
-                                       const Decoder<Format, T> &decoder, const Work &work,
-                                       Between between)
+                                       const Decoder &decoder, const Work &work, Between between)
 {
     Fragments first, second;
     int step = 0;
@@ -71,18 +70,20 @@ __device__ inline void run_coded_steps(float (&sums)[tile_sums], Reader &ring,
     pin(sums);
 }
 
-/* A thread has four of a tile's columns: two in each of its warpgroup's boxes. */
+/* The four columns of a tile that the decoder gives a thread. */
+template <typename Decoder>
 struct OwnColumns {
     const RowParams &p;
     const RowTile &tile;
     const int warp;
     float bias[4] = {};
 
-    /* Past the last column, it gives that one. */
+    /* Within its run. Past the last column, it gives that one. */
     __device__ int column(int i) const
     {
-        const int first = p.columns.start_of(tile.across, warp / 4 * 2 + i / 2) + warp % 4 * 16;
-        return lesser<int>(first + i % 2 * 8 + threadIdx.x % 32 / 4, p.columns.width - 1);
+        const int in_half = Decoder::first_column(warp) + Decoder::further(i);
+        return lesser(p.columns.start_of(tile.across, warp / 4 * 2 + i / 2) + in_half % box,
+                      p.columns.width - 1);
     }
 
     __device__ void fetch_bias()
@@ -105,7 +106,7 @@ struct OwnColumns {
     template <typename T>
     __device__ void add_addend(float (&sums)[tile_sums]) const
     {
-        const int own = tile.across * tile_width + warp / 4 * 2 * box + warp % 4 * 16;
+        const int own = tile.across * tile_width + warp / 4 * 2 * box + Decoder::first_column(warp);
         uint32_t lane = threadIdx.x % 32;
 #pragma unroll
         for (int first = 0; first < tile_height && first < tile.rows; first += 32) {
@@ -113,10 +114,10 @@ struct OwnColumns {
 #pragma unroll
             for (int i = first / 4; i < first / 4 + 8; i++) { /* two rows of every eight */
                 const int row = lesser<int>(i / 2 * 8 + lane % 4 * 2 + i % 2, tile.rows - 1);
-                const uint16_t *addend = p.addend[tile.first_row + row] + own + lane / 4;
+                const uint16_t *addend = p.addend[tile.first_row + row] + own;
 #pragma unroll
                 for (int c = 0; c < 4; c++) {
-                    const int further = c / 2 * box + c % 2 * 8;
+                    const int further = Decoder::further(c);
                     const T value = {own + further < p.columns.width ? addend[further]
                                                                      : uint16_t()};
                     sums[c / 2 * box_sums + i / 2 * 4 + c % 2 * 2 + i % 2] += widen(value);
@@ -145,21 +146,41 @@ __device__ inline void stage_turned(const Ring &ring, int warp, int rows,
     }
 }
 
-template <typename Format, typename T, Epilogue kind>
+/* The same, for a thread whose columns are neighbours in twos. */
+template <typename T, typename Decoder>
+__device__ inline void stage_pairs(const Ring &ring, int warp, int rows,
+                                   const float (&sums)[tile_sums])
+{
+#pragma unroll
+    for (int owner = 0; owner < multiplier_warps && owner * warp_rows < rows; owner++) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) { /* two pairs of columns, in two rows of every eight */
+            const unsigned column = Decoder::first_column(warp) + Decoder::further(i / 4 * 2);
+            const float *two = sums + i / 4 * box_sums + 8 * owner + i / 2 % 2 * 4 + i % 2;
+            store_shared_word(
+                staging_of(ring, owner) + warp / 4 * half_distance + i / 2 % 2 * staged_at(8, 0) +
+                    staged_at(threadIdx.x % 4 * 2 + i % 2, column / 8) + column % 8 * 2,
+                narrow_pair<T>(two[0], two[2]));
+        }
+    }
+}
+
+template <typename Format, typename T, bool transposed, Epilogue kind>
 __device__ inline void multiply_coded_rows(const RowParams &p, int warp)
 {
+    using OwnDecoder = Decoder<Format, T, transposed>;
     Reader ring;
     Backlog<T, kind, half_distance> backlog = {p, staging_of(ring, warp)};
-    const Decoder<Format, T> decoder(warp);
+    const OwnDecoder decoder(warp);
     float sums[tile_sums] = {};
     for (bool more = true; more;) {
         const RowTile tile = ring.next_tile<RowTile>();
         more = tile.expert >= 0;
         const bool has_work = tile.rows > 0 && warp / 4 < p.columns.halves_in(tile.across);
-        const bool biased = has_work && (p.bias[0].data || p.bias[1].data);
+        const bool biased = !transposed && has_work && (p.bias[0].data || p.bias[1].data);
         const Work work = {0, more ? p.steps : 1, 0, 0};
         Pace pace(more ? p.spacing : 0, warp);
-        OwnColumns own = {p, tile, warp};
+        OwnColumns<OwnDecoder> own = {p, tile, warp};
         const auto between = [&](int step) {
             if (step == 0)
                 sync_multipliers(); /* the last tile has been staged */
@@ -172,43 +193,46 @@ __device__ inline void multiply_coded_rows(const RowParams &p, int warp)
         if (!has_work)
             skip_steps(ring, work, between);
         else if (tile.rows > box)
-            run_coded_steps<tile_height>(sums, ring, decoder, work, between);
+            run_coded_steps<tile_height, T>(sums, ring, decoder, work, between);
         else
-            run_coded_steps<box>(sums, ring, decoder, work, between);
+            run_coded_steps<box, T>(sums, ring, decoder, work, between);
 
         if (biased)
             own.add_bias(sums);
         if (kind == Epilogue::none && has_work && p.addend.data)
-            own.add_addend<T>(sums);
+            own.template add_addend<T>(sums);
         sync_multipliers(); /* and read */
-        if (has_work)
+        if (has_work && transposed)
+            stage_pairs<T, OwnDecoder>(ring, warp, tile.rows, sums);
+        else if (has_work)
             stage_turned<T>(ring, warp, tile.rows, sums);
         if (const RowTile rows = tile.of_warp(warp); rows.rows > 0)
             backlog.begin(rows);
     }
 }
 
-template <typename Format, typename T, Epilogue kind>
+template <typename Format, typename T, bool transposed, Epilogue kind>
 __global__ void __launch_bounds__(block_threads, 1)
     coded_kernel(const __grid_constant__ RowParams p)
 {
     if (threadIdx.x == 32)
         prefetch_map(p.weight[0]);
     enter_block(p.in.gathered);
-    run_block<72>([&](int warp) { load_rows<CodedBoxes<Format>>(p, warp); },
-                  [&](int warp) { multiply_coded_rows<Format, T, kind>(p, warp); });
+    run_block<72>([&](int warp) { load_rows<CodedBoxes<Format, transposed>>(p, warp); },
+                  [&](int warp) { multiply_coded_rows<Format, T, transposed, kind>(p, warp); });
 }
 
-/* With fewer rows, or too few tiles to fill the device, the mma.sync kernel is faster. With more,
- * it is cheaper to have core widen the weights once, as decoding slows each tile by a third. */
+/* With more rows it is cheaper to have core widen the weights once, as decoding slows each tile by
+ * a third. With fewer, or too few tiles to fill the device, the mma.sync kernel is faster, but it
+ * only runs forward. A gap between the two would be widened, and need more workspace than more rows
+ * do. */
 bool is_worthwhile(const Device &device, const moe_row_gemm_desc &desc)
 {
-    constexpr int most_rows = 6 * tile_height; /* of an expert, on average */
+    constexpr int most_rows = 11 * box; /* of an expert, on average */
     const int64_t experts = desc.map.experts;
     const bool fills = experts * ceil_div(width_of(desc), tile_width) >= device.multiprocessors;
-    /* A gap between the two kernels would be widened, and need more workspace than more rows do. */
     const int64_t fewest = fills ? experts * coded_tile_rows : experts * most_coded_rows + 1;
-    return desc.map.rows >= fewest && desc.map.rows <= experts * most_rows;
+    return (is_transposed(desc) || desc.map.rows >= fewest) && desc.map.rows <= experts * most_rows;
 }
 
 /* FP8 must have one scale for a whole box. */
@@ -219,23 +243,36 @@ bool takes_scales(const moe_row_gemm_desc &desc)
             (!has_halves(desc) || width_of(desc) / 2 % box == 0));
 }
 
-bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *)
+bool takes_epilogue(const moe_row_gemm_desc &desc)
 {
+    const Epilogue kind = epilogue_of(desc);
+    return kind == Epilogue::gradient ||
+           (kind != Epilogue::wide && !(desc.head.extras & MOE_EXTRA_SCALE));
+}
+
+bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
+{
+    *scratch_bytes = scale_parts_bytes(desc);
     return coded_tiles_can_run(desc) && is_worthwhile(device, desc) && takes_scales(desc) &&
-           !(desc.head.extras & (MOE_EXTRA_JOIN_IN | MOE_EXTRA_GRADIENT | MOE_EXTRA_SCALE)) &&
-           epilogue_of(desc) != Epilogue::wide && !is_transposed(desc) && rows_accept(desc);
+           takes_epilogue(desc) && rows_accept(desc);
+}
+
+template <typename Format, typename T>
+RowKernel kernel_for(const moe_row_gemm_desc &desc)
+{
+    const bool is_plain = epilogue_of(desc) == Epilogue::none;
+    if (is_transposed(desc))
+        return is_plain ? coded_kernel<Format, T, true, Epilogue::none>
+                        : coded_kernel<Format, T, true, Epilogue::gradient>;
+    return is_plain ? coded_kernel<Format, T, false, Epilogue::none>
+                    : coded_kernel<Format, T, false, Epilogue::activation>;
 }
 
 moe_status launch_coded(moe_launch *launch, const moe_row_gemm_desc &desc)
 {
     return with_format(desc.weight.dtype, [&](auto format) {
         return with_16_bit_type(desc.in.dtype, [&](auto type) {
-            using Format = decltype(format);
-            using T = decltype(type);
-            return run_rows(launch, desc,
-                            epilogue_of(desc) == Epilogue::none
-                                ? coded_kernel<Format, T, Epilogue::none>
-                                : coded_kernel<Format, T, Epilogue::activation>);
+            return run_rows(launch, desc, kernel_for<decltype(format), decltype(type)>(desc));
         });
     });
 }

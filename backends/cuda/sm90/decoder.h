@@ -2,8 +2,10 @@
  *
  * A box of codes fills at most the first half of a stage's box, under a swizzle as wide as its
  * lines. The loading warp that sends for it adds its scales: one under FP8, and under MXFP4 one for
- * each line and *block* of 32 codes. A multiplying warp decodes 16 lines of a box into its
- * registers, as wgmma's A operand, with the bits that the widening kernel would give.
+ * each line and *block* of 32 codes. A multiplying warp decodes 32 of a tile's columns into its
+ * registers, as two of wgmma's A operands, with the bits that the widening kernel would give.
+ * Forward, a line is a column of the product. On the way back it is a step of the depth, and the
+ * weight is `transposed`.
  *
  * Issuing these instructions, and not the tensor cores, limits the speed. */
 #ifndef MOE_SM90_DECODER_H
@@ -30,7 +32,7 @@ __device__ inline uint32_t scales_of(const Ring &ring)
 }
 
 /* For load_rows: one loading warp's box, step after step. */
-template <typename Format>
+template <typename Format, bool transposed>
 struct CodedBoxes {
     static constexpr int bytes = box * box * Format::width / 8;
     static_assert(bytes <= box_bytes / 2);
@@ -48,33 +50,43 @@ struct CodedBoxes {
     __device__ CodedBoxes(const RowParams &params, const RowTile &tile, int warp) : p(params)
     {
         const Scales &scales = p.scales[p.columns.run_of(warp)];
-        const int column = p.columns.start_of(tile.across, warp) + own_line;
+        const int first = p.columns.start_of(tile.across, warp);
+        const auto column = [&](int further) {
+            return lesser(first + further, p.columns.width - 1);
+        };
         within = warp * box_scale_bytes + own_block * block_scale_bytes + own_line * sizeof(float);
 #pragma unroll
         for (int i = 0; i < lines; i++) {
-            const int output = scales.first_output + lesser(column + 16 * i, p.columns.width - 1);
+            const int line = own_line + 16 * i;
+            const int down =
+                transposed ? line : p.block_out.divide(scales.first_output + column(line));
+            const int along =
+                transposed ? p.block_in.divide(column(own_block * block_depth)) : own_block;
             next[i] = static_cast<const typename Format::Scale *>(scales.data) +
-                      tile.expert * scales.stride[0] +
-                      p.block_out.divide(output) * scales.stride[1] + own_block * scales.stride[2];
+                      tile.expert * scales.stride[0] + down * scales.stride[1] +
+                      along * scales.stride[2];
         }
         fetch_scales(0);
     }
 
     __device__ static int2 corner(int depth, int column)
     {
-        return {depth / 8 * Format::width, column};
+        return transposed ? int2{column / 8 * Format::width, depth}
+                          : int2{depth / 8 * Format::width, column};
     }
 
-    /* A block past the last has codes of zero, and keeps the scale that came before. */
+    /* Codes past the end of the depth are zero, and keep the scale that came before. */
     __device__ void fetch_scales(int depth)
     {
-        const int blocks =
-            is_mx ? box / block_depth : p.block_in.divide(depth + box) - p.block_in.divide(depth);
+        const Divisor &block = transposed ? p.block_out : p.block_in;
+        const int blocks = !is_mx       ? block.divide(depth + box) - block.divide(depth)
+                           : transposed ? box
+                                        : box / block_depth;
 #pragma unroll
         for (int i = 0; i < lines; i++) {
-            if (depth + own_block * block_depth < p.depth)
+            if (depth + (transposed ? own_line + 16 * i : own_block * block_depth) < p.depth)
                 fetched[i] = __ldg(next[i]);
-            keep(next[i] += blocks * p.scales[0].stride[2]);
+            keep(next[i] += blocks * p.scales[0].stride[transposed ? 1 : 2]);
         }
     }
 
@@ -88,68 +100,153 @@ struct CodedBoxes {
     }
 };
 
-/* A thread's share of one block of its warpgroup's two boxes. */
+/* A thread's share of 32 of the depth. Its column i is in words[i / 2], at places of i's parity. */
 struct Fragments {
     uint32_t words[2][block_parts][4];
+
+    /* A pair from one of the four runs of eight. */
+    __device__ uint32_t &at(int column, int eight)
+    {
+        return words[column / 2][eight / 2][eight % 2 * 2 + column % 2];
+    }
 };
 
+/* Two codes times their scales, given as bits. Under FP8 the codes are a word's low bytes, and
+ * under MXFP4 code i of each of its halves. */
 template <typename Format, typename T>
-struct Decoder {
+__device__ inline uint32_t scaled_pair(uint32_t word, int i, uint32_t low, uint32_t high)
+{
+    if constexpr (is_same<Format, Fp8>) {
+        word = e4m3_as_f16(word);
+    } else {
+        word = sm80::Isa::multiply_pairs<T>(decode_pair<Format, T>(word, i),
+                                            power_of_two_pair<T>(shortfall<Format, T>));
+        if constexpr (is_same<T, bf16>) /* which holds every scale */
+            return sm80::Isa::multiply_pairs<T>(word, sm80::Isa::join_halves(low, high, true));
+    }
+    return narrow_pair<T>(bit_cast<float>(low) * widen_low<f16>(word),
+                          bit_cast<float>(high) * widen_high<f16>(word));
+}
+
+template <typename Format>
+struct CodeBox {
     static constexpr bool is_mx = is_same<Format, Mxfp4>;
+    static constexpr int line_bytes = box * Format::width / 8;
+
+    /* Where a line's first pack lies. Its pack i is at that ^ 16 i. */
+    __device__ static uint32_t start_of(int line)
+    {
+        return line * line_bytes + line * line_bytes / 128 % (line_bytes / 16) * 16;
+    }
+};
+
+/* A thread's four columns are first_column and further(i) on, within its warpgroup's half. */
+template <typename Format, typename T, bool transposed>
+struct Decoder;
+
+/* A warp has 16 lines of each of its warpgroup's two boxes. */
+template <typename Format, typename T>
+struct Decoder<Format, T, false> {
+    using Box = CodeBox<Format>;
     static constexpr int pair_bytes = Format::width / 4;
-    static constexpr int code_line_bytes = box / 2 * pair_bytes;
 
     /* From the start of a stage's B, and of its scales. */
     uint32_t first_pair;
     uint32_t first_scale;
 
+    __device__ static int first_column(int warp)
+    {
+        return warp % 4 * 16 + threadIdx.x % 32 / 4;
+    }
+
+    __device__ static int further(int i)
+    {
+        return i / 2 * box + i % 2 * 8;
+    }
+
     __device__ explicit Decoder(int warp)
     {
-        const int line = warp % 4 * 16 + threadIdx.x % 32 / 4;
-        const int swizzle = line * code_line_bytes / 128 % (code_line_bytes / 16);
-        first_pair = warp / 4 * 2 * box_bytes + line * code_line_bytes + swizzle * 16 +
-                     threadIdx.x % 4 * pair_bytes;
-        first_scale = warp / 4 * 2 * box_scale_bytes + (is_mx ? line * sizeof(float) : 0);
+        const int line = first_column(warp);
+        first_pair = warp / 4 * 2 * box_bytes + Box::start_of(line) + threadIdx.x % 4 * pair_bytes;
+        first_scale = warp / 4 * 2 * box_scale_bytes + (Box::is_mx ? line * sizeof(float) : 0);
     }
 
     __device__ void decode(const Ring &ring, int block, Fragments &fragments) const
     {
         const uint32_t pairs = ring.b() + first_pair;
-        const uint32_t scales = scales_of(ring) + first_scale + is_mx * block * block_scale_bytes;
+        const uint32_t scales =
+            scales_of(ring) + first_scale + Box::is_mx * block * block_scale_bytes;
+        uint32_t scale = 0;
 #pragma unroll
-        for (int b = 0; b < 2; b++) {
-            float scale = 0;
+        for (int i = 0; i < 4; i++) {
+            const int lower = i % 2 * 8;
+            if (Box::is_mx || !lower)
+                scale = load_shared<4>(scales + i / 2 * box_scale_bytes + lower * sizeof(float));
 #pragma unroll
-            for (int lower = 0; lower < 2; lower++) {
-                if (is_mx || lower == 0)
-                    scale = bit_cast<float>(
-                        load_shared<4>(scales + b * box_scale_bytes + 8 * lower * sizeof(float)));
-#pragma unroll
-                for (int i = 0; i < 2 * block_parts; i++) { /* eight codes each */
-                    const int at = (2 * block_parts * block + i) * 4 * pair_bytes;
-                    const uint32_t from = (pairs ^ at / 16 * 16) + at % 16 + b * box_bytes +
-                                          8 * lower * code_line_bytes;
-                    fragments.words[b][i / 2][i % 2 * 2 + lower] =
-                        values_of(load_shared<pair_bytes>(from), scale);
-                }
+            for (int eight = 0; eight < 4; eight++) {
+                const int at = (4 * block + eight) * 4 * pair_bytes;
+                const uint32_t pair = load_shared<pair_bytes>(
+                    (pairs ^ at / 16 * 16) + at % 16 + i / 2 * box_bytes + lower * Box::line_bytes);
+                /* MXFP4's two codes go to the top of each half. */
+                fragments.at(i, eight) =
+                    scaled_pair<Format, T>(Box::is_mx ? pair * 0x1001000u : pair, 3, scale, scale);
             }
         }
     }
+};
 
-  private:
-    __device__ static uint32_t values_of(uint32_t pair, float scale)
+/* A warp has half of each line of one box. ldmatrix gives a thread the same two bytes of two lines,
+ * so its columns are neighbours, in twos or all four. */
+template <typename Format, typename T>
+struct Decoder<Format, T, true> {
+    using Box = CodeBox<Format>;
+    static constexpr int packs = Box::line_bytes / 32; /* of a line, for a warp */
+    static constexpr int neighbours = 4 / packs;
+
+    uint32_t first_pack;
+    uint32_t first_scale;
+
+    __device__ static int first_column(int warp)
     {
-        if constexpr (!is_mx) {
-            pair = e4m3_as_f16(pair);
-        } else {
-            /* Each code goes to the top of a half. */
-            const uint32_t small = decode_pair<Format, T>(pair * 0x1001000u, 3);
-            pair = sm80::Isa::multiply_pairs<T>(small, power_of_two_pair<T>(shortfall<Format, T>));
-            if constexpr (is_same<T, bf16>) /* which holds every scale */
-                return sm80::Isa::multiply_pairs<T>(
-                    pair, __byte_perm(bit_cast<uint32_t>(scale), 0, 0x3232));
+        return warp % 4 * 32 + threadIdx.x % 32 / 4 * neighbours;
+    }
+
+    __device__ static int further(int i)
+    {
+        return i / neighbours * 16 + i % neighbours;
+    }
+
+    __device__ explicit Decoder(int warp)
+    {
+        const int own_line = threadIdx.x % 4 * 2;
+        first_pack =
+            warp / 2 * box_bytes + (Box::start_of(threadIdx.x % 32) ^ warp % 2 * packs * 16);
+        first_scale = warp / 2 * box_scale_bytes +
+                      Box::is_mx * (warp % 2 * block_scale_bytes + own_line * sizeof(float));
+    }
+
+    __device__ void decode(const Ring &ring, int block, Fragments &fragments) const
+    {
+        const uint32_t scales = scales_of(ring) + first_scale;
+        uint32_t words[packs][4];
+#pragma unroll
+        for (int i = 0; i < packs; i++)
+            load_matrices_transposed(
+                (ring.b() + first_pack ^ 16 * i) + block * block_depth * Box::line_bytes, words[i]);
+        const uint32_t whole = Box::is_mx ? 0 : load_shared<4>(scales);
+#pragma unroll
+        for (int eight = 0; eight < 4; eight++) {
+            const uint2 two =
+                Box::is_mx ? load_shared_words(scales + (4 * block + eight) * 8 * sizeof(float))
+                           : uint2{whole, whole};
+#pragma unroll
+            for (int i = 0; i < 4; i++) {
+                uint32_t word = words[i / neighbours][eight];
+                if (!Box::is_mx)
+                    word = __byte_perm(word, 0, 0x3120) >> i % 2 * 16;
+                fragments.at(i, eight) = scaled_pair<Format, T>(word, i, two.x, two.y);
+            }
         }
-        return narrow_pair<T>(scale * widen_low<f16>(pair), scale * widen_high<f16>(pair));
     }
 };
 

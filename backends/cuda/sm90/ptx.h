@@ -220,6 +220,24 @@ __device__ inline void store_matrices(uint32_t row, const uint32_t *words)
                      : "memory");
 }
 
+__device__ inline void load_matrices_transposed(uint32_t row, uint32_t *words)
+{
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+                 : "r"(row)
+                 : "memory");
+}
+
+__device__ inline uint2 load_shared_words(uint32_t address)
+{
+    uint2 two;
+    asm volatile("ld.shared.v2.u32 {%0, %1}, [%2];"
+                 : "=r"(two.x), "=r"(two.y)
+                 : "r"(address)
+                 : "memory");
+    return two;
+}
+
 template <typename T>
 __device__ inline Pack<T> load_shared_pack(uint32_t address)
 {

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(block_threads, 1) row_kernel(const __grid_cons
 
 bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
-    *scratch_bytes = scale_parts_of(desc) * desc.map.rows * int64_t(sizeof(float));
+    *scratch_bytes = scale_parts_bytes(desc);
     return desc.weight.dtype == desc.in.dtype && rows_accept(desc);
 }
 

@@ -28,7 +28,7 @@ moe_tensor as_copied(moe_tensor weight)
 /* A weight with its contiguous dimension last. */
 moe_tensor as_stored(const moe_row_gemm_desc &desc, const moe_tensor &weight)
 {
-    return is_transposed(desc) ? moe_tensor_transpose(weight) : as_copied(weight);
+    return as_copied(is_transposed(desc) ? moe_tensor_transpose(weight) : weight);
 }
 
 Columns columns_of(const moe_row_gemm_desc &desc)
@@ -64,6 +64,11 @@ bool has_epilogue_for(const moe_row_gemm_desc &desc)
 bool slices_reach(const moe_tensor &vectors)
 {
     return vectors_in_packs(vectors) && (vectors.shape[0] <= 1 || vectors.stride[0] <= UINT32_MAX);
+}
+
+int scale_parts_of(const moe_row_gemm_desc &desc)
+{
+    return present(desc.d_scale) ? int(ceil_div(width_of(desc), tile_width / 2)) : 0;
 }
 
 /* One half of the outputs of a weight or a bias. */
@@ -105,7 +110,8 @@ Epilogue epilogue_of(const moe_row_gemm_desc &desc)
 
 bool is_transposed(const moe_row_gemm_desc &desc)
 {
-    return !can_map(as_copied(desc.weight));
+    return desc.head.extras & MOE_EXTRA_QUANTISED ? desc.scaling.is_transposed
+                                                  : !can_map(desc.weight);
 }
 
 bool has_halves(const moe_row_gemm_desc &desc)
@@ -114,9 +120,9 @@ bool has_halves(const moe_row_gemm_desc &desc)
            !(desc.head.extras & MOE_EXTRA_JOIN_OUT);
 }
 
-int scale_parts_of(const moe_row_gemm_desc &desc)
+int64_t scale_parts_bytes(const moe_row_gemm_desc &desc)
 {
-    return present(desc.d_scale) ? int(ceil_div(width_of(desc), tile_width / 2)) : 0;
+    return scale_parts_of(desc) * desc.map.rows * int64_t(sizeof(float));
 }
 
 bool rows_accept(const moe_row_gemm_desc &desc)

@@ -17,8 +17,8 @@ bool is_transposed(const moe_row_gemm_desc &desc);
 /* Whether one weight holds the gates and then the ups. */
 bool has_halves(const moe_row_gemm_desc &desc);
 
-/* How many parts of d_scale each row leaves in the scratch. */
-int scale_parts_of(const moe_row_gemm_desc &desc);
+/* The scratch for the parts of d_scale. */
+int64_t scale_parts_bytes(const moe_row_gemm_desc &desc);
 
 /* Judges everything but the weight's type. */
 bool rows_accept(const moe_row_gemm_desc &desc);
