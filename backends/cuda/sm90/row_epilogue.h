@@ -99,9 +99,9 @@ struct Backlog {
         } else if constexpr (kind == Epilogue::gradient) {
             /* The next step waits for the fetch, so it had better start first. */
             const Pack<T> z[] = {next_z[0], next_z[1]};
-            fetch_z(slice + 1);
+            fetch_z();
             if (slice < 0) {
-                prepare_gradient();
+                fetch_scale();
             } else {
                 differentiate(half, row + lane / 16, z[0], z[1]);
                 if (row + slice_rows == warp_rows && p.scale_parts)
@@ -207,29 +207,31 @@ struct Backlog {
         return tile.across * tile_width + half * (tile_width / 2) + lane % 16 * 8;
     }
 
-    /* Loads the rows' scales, and sends for their z, so that each slice finds its own in L2. */
-    __device__ void prepare_gradient()
+    __device__ void fetch_scale()
     {
         const int row = tile.first_row + lesser<int>(lane % 16, tile.rows - 1);
-#pragma unroll
-        for (int i = 0; i < b_boxes; i++) {
-            const int column = first_of_z(tile.across * tile_width + i * box) +
-                               lane / 16 * (p.interleaved ? box : p.pairs);
-            if (column < 2 * p.pairs)
-                prefetch_to_l2(place_in(p.z, row, column));
-        }
         row_scale = p.scale.load_slot(p.map.slot_of(row), 1.0f);
     }
 
-    __device__ void fetch_z(int for_slice)
+    /* Calls use(z) with the lane's first pack of z in a slice, if it has one. */
+    template <typename Use>
+    __device__ void with_z(int for_slice, Use use) const
     {
         const unsigned row = for_slice % slices_per_half * slice_rows + lane / 16;
         const int column = gradient_column(for_slice / slices_per_half);
-        if (for_slice < slices && has_row(row) && column < p.pairs) {
-            const T *z = place_in(p.z, tile.first_row + row, first_of_z(column));
+        if (for_slice < slices && has_row(row) && column < p.pairs)
+            use(place_in(p.z, tile.first_row + row, first_of_z(column)));
+    }
+
+    /* Loads the next slice's z, and sends for the one after. To send for a whole tile's at once
+     * would hold up the loader's boxes. */
+    __device__ void fetch_z()
+    {
+        with_z(slice + 1, [&](const T *z) {
             next_z[0] = load_global_pack(z);
             next_z[1] = load_global_pack(z + second_of_z());
-        }
+        });
+        with_z(slice + 2, [&](const T *z) { prefetch_to_l2(z + lane % 2 * second_of_z()); });
     }
 
     /* Each lane's part of d_scale takes the place of the row's first packs, for add_dots. */
