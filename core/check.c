@@ -167,6 +167,13 @@ void moe_check_range(moe_call *call, const char *name, int64_t value, int64_t le
                    "expected %" PRId64 " to %" PRId64 ", got %" PRId64, least, most, value);
 }
 
+void moe_check_expert_count(moe_call *call, const char *name, int64_t experts)
+{
+    if (experts < 1 || experts > MOE_MOST_EXPERTS)
+        moe_refuse(call, MOE_ERROR_INVALID, name, "expected 1 to %d experts, got %" PRId64,
+                   MOE_MOST_EXPERTS, experts);
+}
+
 bool moe_check_struct(moe_call *call, const char *name, unsigned use, void *own, size_t own_size,
                       const void *given)
 {

@@ -72,6 +72,9 @@ void moe_check_live_tokens(moe_call *call, moe_tensor *live_tokens);
 
 void moe_check_range(moe_call *call, const char *name, int64_t value, int64_t least, int64_t most);
 
+/* Checks the number of experts, which the operand `name` set. */
+void moe_check_expert_count(moe_call *call, const char *name, int64_t experts);
+
 /* Copies a growable struct into `own`, and says whether it was given. */
 bool moe_check_struct(moe_call *call, const char *name, unsigned use, void *own, size_t own_size,
                       const void *given);

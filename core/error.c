@@ -4,17 +4,11 @@
 
 static _Thread_local char message[1024];
 
-moe_status moe_fail_list(moe_status status, const char *format, va_list list)
-{
-    (void)vsnprintf(message, sizeof message, format, list);
-    return status;
-}
-
 moe_status moe_fail(moe_status status, const char *format, ...)
 {
     va_list list;
     va_start(list, format);
-    moe_fail_list(status, format, list);
+    (void)vsnprintf(message, sizeof message, format, list);
     va_end(list);
     return status;
 }

@@ -12,8 +12,7 @@
 #define MOE_PRINTF(string, first)
 #endif
 
-/* Both set the text and return `status`. */
+/* Sets the text and returns `status`. */
 moe_status moe_fail(moe_status status, const char *format, ...) MOE_PRINTF(2, 3);
-moe_status moe_fail_list(moe_status status, const char *format, va_list list) MOE_PRINTF(2, 0);
 
 #endif

@@ -1,6 +1,6 @@
 /* Load balancing: the two auxiliary losses, and the selection bias's update. */
+#include "core/check.h"
 #include "core/kernels.h"
-#include "core/route.h"
 
 #include <math.h>
 

@@ -3,7 +3,6 @@
 #include "core/activation.h"
 #include "core/input_weight.h"
 #include "core/kernels.h"
-#include "core/route.h"
 
 #include <inttypes.h>
 

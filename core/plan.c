@@ -2,7 +2,6 @@
 #include "core/plan.h"
 
 #include "core/kernels.h"
-#include "core/route.h"
 
 #include <inttypes.h>
 

@@ -6,13 +6,6 @@
 
 enum { MOST_CHOICES = 1024 };
 
-void moe_check_expert_count(moe_call *call, const char *name, int64_t experts)
-{
-    if (experts < 1 || experts > MOE_MOST_EXPERTS)
-        moe_refuse(call, MOE_ERROR_INVALID, name, "expected 1 to %d experts, got %" PRId64,
-                   MOE_MOST_EXPERTS, experts);
-}
-
 static void check_groups(moe_call *call, const moe_routing *routing, int64_t experts,
                          moe_route_desc *desc)
 {

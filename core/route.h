@@ -7,9 +7,6 @@
 int32_t moe_check_routing(moe_call *call, const moe_routing *given, int64_t tokens, int64_t experts,
                           moe_route_desc *desc);
 
-/* Checks the number of experts, which the operand `name` set. */
-void moe_check_expert_count(moe_call *call, const char *name, int64_t experts);
-
 /* `op` is MOE_OP_ROUTE or MOE_OP_ROUTE_GRAD. */
 void moe_route(moe_call *call, moe_op op, moe_route_desc desc);
 
