@@ -7,7 +7,7 @@ enum { DECODE_ROWS = 4 };
 /* Whether a kernel can read aligned quads along one dimension. */
 static bool in_quads(const moe_tensor *t, int along)
 {
-    bool aligned = t->stride[along] == 1 && t->offset % (4 * bytes_of(t->dtype)) == 0;
+    bool aligned = t->stride[along] == 1 && t->offset % (4 * moe_dtype_bytes(t->dtype)) == 0;
     for (int i = 0; i < t->rank; i++)
         aligned = aligned && (i == along || t->shape[i] == 1 || t->stride[i] % 4 == 0);
     return aligned;
@@ -18,7 +18,7 @@ static bool in_quads(const moe_tensor *t, int along)
 static int32_t tile_for(const job *j, moe_dtype dtype, int64_t experts, int64_t height,
                         int64_t width)
 {
-    const int64_t tiles = experts * ceil_div(height, 128) * ceil_div(width, 128);
+    const int64_t tiles = experts * moe_divide_up(height, 128) * moe_divide_up(width, 128);
     const bool large =
         dtype != MOE_F64 && lesser(height, width) > 64 && tiles >= j->device->compute_units;
     return large ? 128 : 64;
@@ -30,25 +30,18 @@ static bool decodes(const moe_row_gemm_desc *desc)
            desc->map.rows <= lesser(MOE_MAX_IDS, DECODE_ROWS * (int64_t)desc->map.experts);
 }
 
-static moe_tensor columns(moe_tensor vectors, int64_t first, int64_t count)
-{
-    vectors.offset += first * bytes_of(vectors.dtype);
-    vectors.shape[1] = count;
-    return vectors;
-}
-
 /* The product with one weight, which makes the columns from `first` on. */
 static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor *weight,
                         const moe_tensor *biases, const moe_scaling *scaling, int64_t first)
 {
     const moe_row_map *map = &desc->map;
     const int64_t width = weight->shape[1];
-    const moe_tensor addend = columns(desc->addend, first, width);
-    const moe_tensor out = columns(desc->out, first, width);
+    const moe_tensor addend = moe_columns(desc->addend, first, width);
+    const moe_tensor out = moe_columns(desc->out, first, width);
     const bool along_depth = weight->stride[2] == 1 || weight->stride[1] != 1;
     variant program = {"decode", desc->in.dtype, 0};
     const char *name = along_depth ? "decode_along" : "decode_across";
-    int64_t groups = map->rows * ceil_div(width, along_depth ? ALONG_COLUMNS : ACROSS_COLUMNS);
+    int64_t groups = map->rows * moe_divide_up(width, along_depth ? ALONG_COLUMNS : ACROSS_COLUMNS);
     const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTISED;
     if (is_coded) {
         program.source = "quantised";
@@ -56,7 +49,7 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
     } else if (!decodes(desc)) {
         name = program.source = "row_gemm";
         program.tile = tile_for(j, desc->in.dtype, map->experts, map->rows / map->experts, width);
-        groups = (map->rows / program.tile + map->experts) * ceil_div(width, program.tile);
+        groups = (map->rows / program.tile + map->experts) * moe_divide_up(width, program.tile);
     }
     LAUNCH(j, program, name, groups, MAP(*map), TENSOR(map->ids), TENSOR(desc->in), TENSOR(*weight),
            TENSOR(*biases), TENSOR(addend), TENSOR(desc->scale), TENSOR(out), INT(desc->in_at),
@@ -98,7 +91,7 @@ void reduce_gemm(job *j, const moe_reduce_gemm_desc *desc)
     const int32_t tile = tile_for(j, desc->left.dtype, out.shape[0], out.shape[1], out.shape[2]);
     const variant program = {"reduce_gemm", desc->left.dtype, tile};
     LAUNCH(j, program, "reduce_gemm",
-           out.shape[0] * ceil_div(out.shape[1], tile) * ceil_div(out.shape[2], tile),
+           out.shape[0] * moe_divide_up(out.shape[1], tile) * moe_divide_up(out.shape[2], tile),
            MAP(desc->map), TENSOR(*(turned ? &desc->right : &desc->left)),
            TENSOR(*(turned ? &desc->left : &desc->right)), TENSOR(out),
            INT(turned ? desc->right_at : desc->left_at),

@@ -1,7 +1,5 @@
 #include "backends/opencl/job.h"
 
-const moe_tensor absent = {0};
-
 typedef struct setter {
     cl_kernel kernel;
     cl_uint next;
@@ -98,6 +96,6 @@ moe_tensor job_take(job *j, moe_dtype dtype, int64_t rows, int64_t columns)
     const moe_buffer scratch = j->launch ? j->launch->scratch : (moe_buffer){0};
     moe_tensor tensor = moe_tensor_2d(scratch.memory, dtype, rows, columns);
     tensor.offset = scratch.offset + j->answer.scratch_bytes;
-    j->answer.scratch_bytes += ceil_div(rows * columns * bytes_of(dtype), 8) * 8;
+    j->answer.scratch_bytes += moe_divide_up(rows * columns * moe_dtype_bytes(dtype), 8) * 8;
     return tensor;
 }

@@ -5,8 +5,7 @@
 
 #include "backends/opencl/programs.h"
 #include "backends/opencl/shared.h"
-
-#include <stdbool.h>
+#include "core/tensor.h"
 
 typedef struct job {
     device *device;
@@ -48,13 +47,6 @@ void job_launch(job *j, variant program, const char *name, int64_t groups,
 /* A dense tensor in the scratch. */
 moe_tensor job_take(job *j, moe_dtype dtype, int64_t rows, int64_t columns);
 
-extern const moe_tensor absent;
-
-static inline int64_t ceil_div(int64_t a, int64_t b)
-{
-    return (a + b - 1) / b;
-}
-
 static inline int64_t lesser(int64_t a, int64_t b)
 {
     return a < b ? a : b;
@@ -65,21 +57,16 @@ static inline int64_t greater(int64_t a, int64_t b)
     return a > b ? a : b;
 }
 
-static inline int64_t bytes_of(moe_dtype dtype)
-{
-    return dtype == MOE_F64 || dtype == MOE_I64 ? 8 : dtype == MOE_F16 || dtype == MOE_BF16 ? 2 : 4;
-}
-
 /* A program that reads its tensors' types at run time, and computes in `dtype`'s real type. */
 static inline variant in_real(const char *name, moe_dtype dtype)
 {
-    return (variant){name, dtype == MOE_F64 ? MOE_F64 : MOE_F32, 0};
+    return (variant){name, moe_real_dtype(dtype), 0};
 }
 
 /* The work-groups of a kernel that takes a segment of a vector each. */
 static inline int64_t segments(int64_t vectors, int64_t width)
 {
-    return vectors * ceil_div(width, SEGMENT);
+    return vectors * moe_divide_up(width, SEGMENT);
 }
 
 #endif

@@ -15,10 +15,10 @@ static void sort(job *j, const moe_plan_desc *desc, int32_t counted_capacity, mo
 {
     const variant program = in_real("sort", MOE_F32);
     const int64_t slots = slots_of(&desc->ids), experts = desc->experts;
-    const int64_t cells = lesser(lesser(ceil_div(slots, SHORTEST_RUN), MOST_RUNS) * experts,
+    const int64_t cells = lesser(lesser(moe_divide_up(slots, SHORTEST_RUN), MOST_RUNS) * experts,
                                  greater(HISTOGRAM_CELLS, experts));
-    const int64_t run = lesser(ceil_div(slots, cells / experts * ITEMS) * ITEMS, 1 << 30);
-    const int64_t runs = ceil_div(slots, run);
+    const int64_t run = lesser(moe_divide_up(slots, cells / experts * ITEMS) * ITEMS, 1 << 30);
+    const int64_t runs = moe_divide_up(slots, run);
     const int32_t capacity = desc->capacity ? desc->capacity : INT32_MAX;
 
     const moe_tensor labels = job_take(j, MOE_I32, slots, 2);
@@ -27,13 +27,13 @@ static void sort(job *j, const moe_plan_desc *desc, int32_t counted_capacity, mo
     histograms.shape[1] = histograms.stride[0] = experts;
     LAUNCH(j, program, "count_runs", runs, TENSOR(desc->ids), TENSOR(desc->expert_map),
            TENSOR(desc->live_tokens), TENSOR(labels), TENSOR(histograms), INT(slots), INT(run));
-    LAUNCH(j, program, "sum_runs", ceil_div(experts, ITEMS), TENSOR(histograms), TENSOR(totals),
-           INT(runs));
+    LAUNCH(j, program, "sum_runs", moe_divide_up(experts, ITEMS), TENSOR(histograms),
+           TENSOR(totals), INT(runs));
     LAUNCH(j, program, "make_offsets", 1, TENSOR(totals), TENSOR(desc->counts),
            TENSOR(desc->demand), TENSOR(desc->dropped), TENSOR(desc->offsets), INT(capacity),
            INT(counted_capacity ? counted_capacity : INT32_MAX));
     const int64_t rows = desc->padded ? experts * capacity : slots;
-    LAUNCH(j, program, "place_slots", ceil_div(greater(slots, rows), ITEMS), TENSOR(labels),
+    LAUNCH(j, program, "place_slots", moe_divide_up(greater(slots, rows), ITEMS), TENSOR(labels),
            TENSOR(histograms), TENSOR(positions), TENSOR(desc->offsets), TENSOR(desc->row_to_slot),
            TENSOR(desc->slot_to_row), INT(slots), INT(run), INT(capacity), INT(desc->padded));
 }
@@ -44,11 +44,11 @@ static moe_row_map sort_all(job *j, moe_plan_desc desc)
     const int64_t slots = slots_of(&desc.ids);
     const int32_t counted_capacity = desc.capacity;
     desc.capacity = desc.padded = 0;
-    desc.counts = absent;
+    desc.counts = MOE_ABSENT;
     desc.offsets = job_take(j, MOE_I32, 1, desc.experts + INT64_C(1));
     desc.row_to_slot = job_take(j, MOE_I32, 1, slots);
     desc.slot_to_row = job_take(j, MOE_I32, 1, slots);
-    sort(j, &desc, counted_capacity, absent);
+    sort(j, &desc, counted_capacity, MOE_ABSENT);
     return (moe_row_map){.rows = slots,
                          .experts = desc.experts,
                          .top_k = (int32_t)desc.ids.shape[1],
@@ -65,18 +65,18 @@ moe_row_map sorted_slots(job *j, moe_tensor ids, int32_t experts)
 void plan(job *j, const moe_plan_desc *desc)
 {
     if (!desc->capacity || desc->keep == MOE_KEEP_LOWEST_SLOT) {
-        sort(j, desc, desc->capacity, absent);
+        sort(j, desc, desc->capacity, MOE_ABSENT);
         return;
     }
     const moe_row_map all = sort_all(j, *desc);
-    const moe_tensor weights = desc->keep == MOE_KEEP_LARGEST_WEIGHT ? desc->weights : absent;
+    const moe_tensor weights = desc->keep == MOE_KEEP_LARGEST_WEIGHT ? desc->weights : MOE_ABSENT;
     const moe_tensor positions = job_take(j, MOE_I32, 1, all.rows);
     moe_plan_desc kept = *desc;
     kept.ids = job_take(j, MOE_I32, desc->ids.shape[0], desc->ids.shape[1]);
-    kept.expert_map = kept.demand = kept.dropped = absent;
-    LAUNCH(j, in_real("sort", weights.dtype), "keep_best", ceil_div(all.rows, ITEMS), MAP(all),
+    kept.expert_map = kept.demand = kept.dropped = MOE_ABSENT;
+    LAUNCH(j, in_real("sort", weights.dtype), "keep_best", moe_divide_up(all.rows, ITEMS), MAP(all),
            TENSOR(weights), TENSOR(kept.ids), TENSOR(positions), INT(desc->capacity));
-    sort(j, &kept, 0, desc->padded ? positions : absent);
+    sort(j, &kept, 0, desc->padded ? positions : MOE_ABSENT);
 }
 
 void tiles(job *j, const moe_tiles_desc *desc)
@@ -95,7 +95,7 @@ void blocks(job *j, const moe_blocks_desc *desc)
     const moe_tensor starts = job_take(j, MOE_I32, 1, desc->map.experts + 1);
     const int64_t longest = greater(desc->sorted_token_ids.shape[0], desc->expert_ids.shape[0]);
     LAUNCH(j, program, "sum_tiles", 1, MAP(desc->map), TENSOR(starts), LONG(desc->block));
-    LAUNCH(j, program, "list_blocks", ceil_div(greater(longest, 1), ITEMS), MAP(desc->map),
+    LAUNCH(j, program, "list_blocks", moe_divide_up(greater(longest, 1), ITEMS), MAP(desc->map),
            TENSOR(starts), TENSOR(desc->sorted_token_ids), TENSOR(desc->expert_ids),
            TENSOR(desc->num_tokens_post_padded), LONG(desc->block));
 }
@@ -103,7 +103,7 @@ void blocks(job *j, const moe_blocks_desc *desc)
 void homes(job *j, const moe_homes_desc *desc)
 {
     const int64_t elements = desc->out.shape[0] * desc->out.shape[1];
-    LAUNCH(j, in_real("homes", MOE_F32), "find_homes", ceil_div(elements, ITEMS), TENSOR(desc->ids),
-           TENSOR(desc->homes), TENSOR(desc->row_to_slot), TENSOR(desc->out),
+    LAUNCH(j, in_real("homes", MOE_F32), "find_homes", moe_divide_up(elements, ITEMS),
+           TENSOR(desc->ids), TENSOR(desc->homes), TENSOR(desc->row_to_slot), TENSOR(desc->out),
            INT(desc->homes.shape[0]), LONG(elements));
 }

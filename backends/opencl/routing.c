@@ -7,7 +7,7 @@ void route(job *j, const moe_route_desc *desc)
     const int64_t tokens = desc->logits.shape[0];
     if (!desc->given_ids.dtype) {
         const moe_tensor group_scores =
-            desc->groups > 1 ? job_take(j, program.storage, tokens, desc->groups) : absent;
+            desc->groups > 1 ? job_take(j, program.storage, tokens, desc->groups) : MOE_ABSENT;
         LAUNCH(j, program, "choose", tokens, TENSOR(desc->logits), TENSOR(desc->bias),
                TENSOR(desc->live_tokens), TENSOR(group_scores), TENSOR(desc->ids), INT(desc->score),
                INT(desc->order), INT(desc->keep_groups), INT(desc->group_score));

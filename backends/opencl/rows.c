@@ -19,14 +19,7 @@ void dispatch(job *j, const moe_dispatch_desc *desc)
 
 void fill(job *j, const moe_fill_desc *desc)
 {
-    moe_tensor out = desc->out;
-    if (out.rank == 2)
-        out = (moe_tensor){out.memory,
-                           out.offset,
-                           out.dtype,
-                           3,
-                           {1, out.shape[0], out.shape[1]},
-                           {0, out.stride[0], out.stride[1]}};
+    const moe_tensor out = desc->out.rank == 2 ? moe_unsqueeze(desc->out) : desc->out;
     LAUNCH(j, in_real("move", MOE_F32), "fill", segments(out.shape[0] * out.shape[1], out.shape[2]),
            MAP(desc->map), TENSOR(out), INT(out.shape[1]), INT(desc->at), INT(desc->value));
 }
@@ -44,7 +37,7 @@ void combine_grad(job *j, const moe_combine_grad_desc *desc)
 {
     const variant program = {"combine", desc->d_y.dtype, 0};
     const int64_t rows = (desc->d_rows.dtype ? desc->d_rows : desc->rows).shape[0];
-    const moe_tensor distinct_rows = desc->distinct ? desc->d_rows : absent;
+    const moe_tensor distinct_rows = desc->distinct ? desc->d_rows : MOE_ABSENT;
     if (distinct_rows.dtype) {
         fill(j, &(moe_fill_desc){.out = distinct_rows});
     } else if (desc->d_rows.dtype) {
@@ -68,7 +61,7 @@ void row_dot(job *j, const moe_row_dot_desc *desc)
 void column_sum(job *j, const moe_column_sum_desc *desc)
 {
     LAUNCH(j, in_real("sums", desc->in.dtype), "column_sum",
-           desc->out.shape[0] * ceil_div(desc->out.shape[1], SUM_COLUMNS), MAP(desc->map),
+           desc->out.shape[0] * moe_divide_up(desc->out.shape[1], SUM_COLUMNS), MAP(desc->map),
            TENSOR(desc->in), TENSOR(desc->scale), TENSOR(desc->out), INT(desc->in_at),
            INT(desc->accumulate));
 }

@@ -1,5 +1,5 @@
-/* What every program starts from: the real type, tensors of any type, and the row map. The host
- * defines moe.h's enumerators, and STORAGE as the dtype that the program is built for. */
+/* What every program starts from: the real type, and tensors of any type. The host defines
+ * moe.h's enumerators, and STORAGE as the dtype that the program is built for. */
 #ifndef MOE_OPENCL_TENSOR_H
 #define MOE_OPENCL_TENSOR_H
 
