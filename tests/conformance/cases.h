@@ -15,6 +15,9 @@ extern const case_table route_cases, exchange_cases, losses_cases, bias_cases, p
     {                                                                                              \
         .gating = MOE_GATE_INTERLEAVED, .alpha = 1.702, .limit = 7, .up_offset = 1                 \
     }
+#define GPT_OSS_LAYER .mlp = {{COLUMNS, BIAS}, GPT_OSS_ACTIVATION}, .router = {ROWS, BIAS}
+#define AS_SCORED .weighting = MOE_WEIGHTS_AS_SCORED
+#define SIGMOID .score = MOE_SCORE_SIGMOID
 
 typedef struct model_shape {
     int64_t tokens;

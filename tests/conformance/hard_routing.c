@@ -3,8 +3,6 @@
 
 #include <math.h>
 
-#define SIGMOID .score = MOE_SCORE_SIGMOID
-
 typedef struct choice_case {
     case_head head;
     routing_shape shape;

@@ -3,31 +3,27 @@
 
 #include <math.h>
 
-#define GPT_OSS .mlp = {{COLUMNS, BIAS}, GPT_OSS_ACTIVATION}, .router = {ROWS, BIAS}
-#define AS_SCORED .weighting = MOE_WEIGHTS_AS_SCORED
-#define SIGMOID .score = MOE_SCORE_SIGMOID
-
 /* Shapes are T, H, I, E, k. */
 /* clang-format off */
 static const layer_case cases[] = {
     {{"softmax", ALL, SMALL}, {70, 40, 24, 4, 2}, INFERENCE},
-    {{"biases", ALL, SMALL}, {33, 24, 16, 3, 2}, GPT_OSS, .d_logits = true},
+    {{"biases", ALL, SMALL}, {33, 24, 16, 3, 2}, GPT_OSS_LAYER, .d_logits = true},
     {{"shared", ALL, SMALL}, {33, 24, 16, 3, 2}, INFERENCE, {SIGMOID}, .selection_bias = true, .shared_width = 24},
     {{"shared-gate", ALL, SMALL}, {33, 24, 16, 3, 2}, 0, {AS_SCORED}, .shared_width = 8, .shared_gate = true},
-    {{"each-alone", BF16 | F32, SMALL}, {9, 16, 8, 2, 2}, EACH_ALONE, GPT_OSS, .shared_width = 8, .shared_gate = true},
+    {{"each-alone", BF16 | F32, SMALL}, {9, 16, 8, 2, 2}, EACH_ALONE, GPT_OSS_LAYER, .shared_width = 8, .shared_gate = true},
     {{"given-ids", COMMON, SMALL}, {33, 16, 16, 4, 3}, 0, .given_ids = true, .int64_ids = true},
-    {{"live", COMMON, SMALL}, {33, 16, 16, 3, 2}, INFERENCE, GPT_OSS, .shared_width = 8, .shared_gate = true, .d_logits = true, .live = 20},
-    {{"none-live", COMMON, SMALL}, {5, 16, 16, 3, 2}, 0, GPT_OSS, .shared_width = 8, .live = -1},
+    {{"live", COMMON, SMALL}, {33, 16, 16, 3, 2}, INFERENCE, GPT_OSS_LAYER, .shared_width = 8, .shared_gate = true, .d_logits = true, .live = 20},
+    {{"none-live", COMMON, SMALL}, {5, 16, 16, 3, 2}, 0, GPT_OSS_LAYER, .shared_width = 8, .live = -1},
     {{"capacity", COMMON, SMALL}, {33, 16, 16, 3, 2}, .capacity = 13, .keep = MOE_KEEP_LARGEST_WEIGHT},
-    {{"odd", ALL, SMALL, ODD}, {23, 33, 7, 5, 3}, INFERENCE, GPT_OSS, .shared_width = 9, .shared_gate = true},
+    {{"odd", ALL, SMALL, ODD}, {23, 33, 7, 5, 3}, INFERENCE, GPT_OSS_LAYER, .shared_width = 9, .shared_gate = true},
     {{"one-token", COMMON, SMALL}, {1, 72, 24, 8, 3}, INFERENCE, .shared_width = 16},
-    {{"no-tokens", COMMON, SMALL}, {0, 16, 8, 3, 2}, GPT_OSS, .shared_width = 8, .shared_gate = true},
+    {{"no-tokens", COMMON, SMALL}, {0, 16, 8, 3, 2}, GPT_OSS_LAYER, .shared_width = 8, .shared_gate = true},
 
     {{"mixtral", ALL, NORMAL}, {300, 136, 72, 8, 2}, INFERENCE, .mlp = {.two_tensors = true}},
     {{"qwen3", COMMON, NORMAL, PACKED}, {200, 72, 24, 128, 8}, INFERENCE, .d_logits = true},
     {{"olmoe", BF16 | F32, NORMAL}, {100, 72, 40, 64, 8}, 0, {AS_SCORED}, .router = {COLUMNS}},
     {{"qwen3-next", COMMON, NORMAL}, {150, 136, 40, 16, 4}, INFERENCE, .shared_width = 200, .shared_gate = true},
-    {{"gpt-oss", ALL, NORMAL}, {300, 136, 136, 8, 2}, INFERENCE, GPT_OSS},
+    {{"gpt-oss", ALL, NORMAL}, {300, 136, 136, 8, 2}, INFERENCE, GPT_OSS_LAYER},
     {{"deepseek-v2", BF16 | F32, NORMAL}, {100, 72, 24, 160, 6}, 0, {AS_SCORED, .groups = 8, .keep_groups = 3, .group_score = MOE_GROUP_MAX, .scale = 16}, .shared_width = 48},
     {{"deepseek-v3", COMMON, NORMAL}, {100, 72, 24, 256, 8}, 0, {SIGMOID, .groups = 8, .keep_groups = 4, .scale = 2.5}, .selection_bias = true, .shared_width = 24},
     {{"deepseek-v4", BF16 | F32, NORMAL}, {150, 72, 40, 32, 6}, 0, {.score = MOE_SCORE_SQRT_SOFTPLUS, .scale = 1.5}, {.activation = {.limit = 10}}, .selection_bias = true, .shared_width = 40},
@@ -37,14 +33,14 @@ static const layer_case cases[] = {
     {{"gemma-4", BF16 | F32, NORMAL}, {100, 72, 88, 32, 8}, 0, {.order = MOE_ORDER_ID}, {.activation = {.function = MOE_GELU_TANH}}},
     {{"switch", BF16 | F32, NORMAL}, {300, 72, 136, 8, 1}, 0, {AS_SCORED}, {.activation = {.function = MOE_RELU, .gating = MOE_GATE_NONE}}, .capacity = 36},
     {{"accumulate", COMMON, NORMAL}, {150, 72, 72, 8, 2}, .mlp = {{ROWS, BIAS, .fp32_grads = true, .accumulate = true}}, .router = {ROWS, BIAS, .fp32_grads = true, .accumulate = true}, .shared_width = 72, .shared_gate = true},
-    {{"tiles-live", BF16 | F32, NORMAL}, {300, 72, 72, 8, 2}, INFERENCE, GPT_OSS, .shared_width = 72, .live = 131},
+    {{"tiles-live", BF16 | F32, NORMAL}, {300, 72, 72, 8, 2}, INFERENCE, GPT_OSS_LAYER, .shared_width = 72, .live = 131},
     {{"invariant", COMMON, NORMAL}, {150, 328, 72, 8, 2}, INVARIANT | INFERENCE, .shared_width = 72, .shared_gate = true},
-    {{"decode-3", COMMON, NORMAL}, {3, 328, 136, 8, 4}, INFERENCE, GPT_OSS},
+    {{"decode-3", COMMON, NORMAL}, {3, 328, 136, 8, 4}, INFERENCE, GPT_OSS_LAYER},
     {{"decode-16", COMMON, NORMAL}, {16, 200, 72, 24, 8}, INFERENCE, .shared_width = 136, .shared_gate = true},
     {{"long", BF16 | F32, NORMAL}, {9001, 24, 8, 8, 2}, .router = {ROWS, BIAS}},
     {{"16-bit-weights", F32, NORMAL}, {70, 72, 40, 8, 2}, .mlp = {{.dtype = MOE_BF16}}, .router = {.dtype = MOE_BF16}, .shared_width = 24},
 
-    {{"gpt-oss-test", BF16 | F32, LARGE, PACKED}, {4096, 2880, 2880, 8, 2}, SAMPLED, GPT_OSS},
+    {{"gpt-oss-test", BF16 | F32, LARGE, PACKED}, {4096, 2880, 2880, 8, 2}, SAMPLED, GPT_OSS_LAYER},
     {{"qwen3.5-35b", BF16, LARGE, PACKED}, {8192, 2048, 512, 256, 8}, SAMPLED, .shared_width = 512, .shared_gate = true},
 };
 /* clang-format on */

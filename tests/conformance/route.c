@@ -3,8 +3,6 @@
 
 #include <math.h>
 
-#define AS_SCORED .weighting = MOE_WEIGHTS_AS_SCORED
-#define SIGMOID .score = MOE_SCORE_SIGMOID
 #define SOFTPLUS .score = MOE_SCORE_SQRT_SOFTPLUS
 #define BY_ID .order = MOE_ORDER_ID
 

@@ -2,16 +2,13 @@
  * eight ranks' share of DeepSeek-V3). Shapes are T, H, I, E, k, where T is a training batch. */
 #include "bench.h"
 
-#define AS_SCORED .weighting = MOE_WEIGHTS_AS_SCORED
-#define SIGMOID .score = MOE_SCORE_SIGMOID
-#define GPT_OSS .mlp = {{COLUMNS, BIAS}, GPT_OSS_ACTIVATION}, .router = {ROWS, BIAS}
 #define UNGATED(f) .mlp.activation = {.function = (f), .gating = MOE_GATE_NONE}
 
 /* clang-format off */
 const layer_case models[] = {
-    {{"gpt-oss-test"}, {4096, 2880, 2880, 8, 2}, GPT_OSS},
-    {{"gpt-oss-20b"}, {8192, 2880, 2880, 32, 4}, GPT_OSS},
-    {{"gpt-oss-120b"}, {8192, 2880, 2880, 128, 4}, GPT_OSS},
+    {{"gpt-oss-test"}, {4096, 2880, 2880, 8, 2}, GPT_OSS_LAYER},
+    {{"gpt-oss-20b"}, {8192, 2880, 2880, 32, 4}, GPT_OSS_LAYER},
+    {{"gpt-oss-120b"}, {8192, 2880, 2880, 128, 4}, GPT_OSS_LAYER},
     {{"qwen3-30b"}, {8192, 2048, 768, 128, 8}},
     {{"qwen3.5-35b"}, {8192, 2048, 512, 256, 8}, .shared_width = 512, .shared_gate = true},
     {{"qwen3-next"}, {8192, 2048, 512, 512, 10}, .shared_width = 512, .shared_gate = true},
