@@ -1,5 +1,6 @@
 #include "calls.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -280,11 +281,25 @@ const char *calls_copy_to_self(void *user, void *stream, const moe_transfer *tra
     return NULL;
 }
 
+static bool is_in_word(char letter)
+{
+    return isalnum((unsigned char)letter) || letter == '_';
+}
+
+/* As a whole word, since most messages hold an "x" or an "in" somewhere. */
+static bool is_named(const char *message, const char *name)
+{
+    for (const char *at = message; (at = strstr(at, name)); at++)
+        if ((at == message || !is_in_word(at[-1])) && !is_in_word(at[strlen(name)]))
+            return true;
+    return false;
+}
+
 void expect_refusal(call_kind kind, const char *name)
 {
     const uint64_t before = calls_checksum();
     const moe_status status = calls_make(kind);
-    if (status != MOE_ERROR_INVALID || !strstr(moe_error_get(), name))
+    if (status != MOE_ERROR_INVALID || !is_named(moe_error_get(), name))
         fail_msg("call %d with a bad %s gave status %d: %s", kind, name, status,
                  status == MOE_OK ? "" : moe_error_get());
     if (calls_checksum() != before)

@@ -20,7 +20,7 @@ static void bad_routing(void **state)
     REFUSED(ROUTE, "scale", r->scale = NAN);
     REFUSED(ROUTE, "groups", r->groups = 3);
     REFUSED(ROUTE, "keep_groups", (r->groups = 2, r->keep_groups = 3));
-    REFUSED(ROUTE, "group", (r->groups = 4, r->keep_groups = 2));
+    REFUSED(ROUTE, "group_score", (r->groups = 4, r->keep_groups = 2));
     REFUSED(ROUTE, "top_k", (r->groups = 4, r->group_score = MOE_GROUP_MAX));
     REFUSED(ROUTE, "routing.bias", r->bias = the.plan.counts);
     REFUSED(ROUTE, "given_ids", r->given_ids = the.route_grads.d_weights);
