@@ -76,6 +76,15 @@ def test_loads_packed_and_generates(folder, device):
     assert torch.equal(ours.generate(tokens, **options), eager.generate(tokens, **options))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_casting_a_model_leaves_its_scales_alone(folder, dtype):
+    experts = libmoe.from_pretrained(folder, dtype=dtype).model.layers[0].mlp.experts
+    x = torch.randn(9, experts.config.hidden_size, dtype=dtype)
+    operands = x, torch.rand(9, 16).topk(3).indices, torch.ones(9, 3)
+    want = experts(*operands)
+    assert want.any() and torch.equal(experts.to(dtype)(*operands), want)
+
+
 def test_adapters_train_and_load_in_stock_peft(folder, device, tmp_path):
     ours, eager = map(with_adapters, load_both(folder, device))
     tokens = tiny.tokens(device=device)

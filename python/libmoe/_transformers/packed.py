@@ -36,34 +36,41 @@ class Outline(nn.Parameter):
             return func(*args, **(kwargs or {}))
 
 
+def _fp8_parts(module: Any, name: str) -> tuple[Tensor, Tensor] | None:
+    """Codes and scales, as `from_pretrained` or transformers' own loader keeps them."""
+    if (codes := getattr(module, f"{name}_codes", None)) is not None:
+        bits = getattr(module, f"{name}_scale_bits")
+        return codes.view(torch.float8_e4m3fn), bits.view(torch.float32)
+    scales = getattr(module, f"{name}_scale_inv", None)
+    return None if scales is None else (getattr(module, name), scales)
+
+
 def weight_of(module: Any, name: str) -> Tensor | Mxfp4 | Fp8:
     """One of a module's projections, as [E, out, in]."""
     if (blocks := getattr(module, f"{name}_blocks", None)) is not None:
         return Mxfp4(blocks, getattr(module, f"{name}_scales"))
-    if (scales := getattr(module, f"{name}_scale_inv", None)) is None:
+    if (parts := _fp8_parts(module, name)) is None:
         weight: Tensor = getattr(module, name)
         return weight.mT if module.is_transposed else weight
     if nn.utils.parametrize.is_parametrized(module):
         raise RuntimeError(NEEDS_PATCH)
-    codes = getattr(module, f"{name}_codes", None)
-    codes = getattr(module, name) if codes is None else codes.view(torch.float8_e4m3fn)
     if not is_supported(module):
         raise NotImplementedError(
             f"{name}: libmoe takes float8_e4m3fn experts in blocks, which keep gate and up apart"
         )
-    block_out, block_in = module.block_size
+    (codes, scales), (block_out, block_in) = parts, module.block_size
     return Fp8(codes.detach(), scales.detach().float(), (block_out, block_in))
 
 
 def is_supported(module: Any) -> bool:
     """False for quantised experts in a format that the library does not have."""
-    if not hasattr(module, "down_proj_scale_inv"):
+    if (parts := _fp8_parts(module, "down_proj")) is None:
         return hasattr(module, "down_proj_blocks") or module.down_proj.element_size() > 1
-    down = module.down_proj_codes if hasattr(module, "down_proj_codes") else module.down_proj
+    codes, scales = parts
     return (
-        down.dtype in (torch.float8_e4m3fn, torch.uint8)
+        codes.dtype == torch.float8_e4m3fn
         and module.block_size is not None
-        and module.down_proj_scale_inv.is_floating_point()
+        and scales.is_floating_point()
         # Gate and up come with blocks of their own, which must still line up once they are joined.
-        and (not module.has_gate or down.shape[2] % module.block_size[0] == 0)
+        and (not module.has_gate or codes.shape[2] % module.block_size[0] == 0)
     )

@@ -97,8 +97,11 @@ class PackedQuantizer(HfQuantizer):
             if scales.is_meta:  # offloaded: accelerate knows the parameters as they are
                 continue
             if self.is_fp8 and getattr(module, name).dtype == torch.float8_e4m3fn:
+                # As integers, which casting the model leaves alone.
                 codes = module._parameters.pop(name).detach().view(torch.uint8)
                 setattr(module, f"{name}_codes", _frozen(codes))
+                delattr(module, f"{name}_scale_inv")
+                setattr(module, f"{name}_scale_bits", _frozen(scales.float().view(torch.int32)))
             elif self.is_fp8:
                 raise NotImplementedError(
                     f"{path}.{name}: expected float8_e4m3fn in the checkpoint"
