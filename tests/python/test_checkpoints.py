@@ -85,6 +85,13 @@ def test_casting_a_model_leaves_its_scales_alone(folder, dtype):
     assert want.any() and torch.equal(experts.to(dtype)(*operands), want)
 
 
+def test_the_loader_takes_transformers_options(folder):
+    want = expert_bytes(libmoe.from_pretrained(folder))
+    for options in {"config": folder}, {"torch_dtype": "auto"}:
+        model = libmoe.from_pretrained(folder, use_cache=False, **options)
+        assert expert_bytes(model) == want and not model.config.use_cache
+
+
 def test_adapters_train_and_load_in_stock_peft(folder, device, tmp_path):
     ours, eager = map(with_adapters, load_both(folder, device))
     tokens = tiny.tokens(device=device)

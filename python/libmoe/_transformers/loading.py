@@ -27,11 +27,12 @@ def from_pretrained(name: str | os.PathLike[str], model_class: Any = None, **opt
 
     from .quantizer import PackedConfig
 
-    config = copy.deepcopy(options.pop("config", None)) or AutoConfig.from_pretrained(
-        name, **{key: options[key] for key in _HUB_OPTIONS if key in options}
-    )
+    config: Any = copy.deepcopy(options.pop("config", None)) or name
+    if isinstance(config, (str, os.PathLike)):
+        hub_options = {key: options[key] for key in _HUB_OPTIONS if key in options}
+        config = AutoConfig.from_pretrained(config, **hub_options)
     for key in [*options]:  # transformers applies such overrides only to a config that it loads
-        if key != "dtype" and hasattr(config, key):
+        if key not in ("dtype", "torch_dtype") and hasattr(config, key):
             setattr(config, key, options.pop(key))
     if original := getattr(config, "quantization_config", None):
         method = original.get("quant_method")
