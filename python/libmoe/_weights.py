@@ -105,6 +105,7 @@ def make_projection(
     base = make_projection(name + ".base", weight.base, bias, None, x)
     check_tensor(name + ".a", weight.a)
     check_tensor(name + ".b", weight.b)
-    b = weight.b if weight.scale == 1 else weight.b * weight.scale
+    is_one = not isinstance(weight.scale, Tensor) and weight.scale == 1  # a tensor may be learning
+    b = weight.b if is_one else weight.b * weight.scale
     adapter = weight.a.to(x.dtype).contiguous(), b.to(x.dtype).contiguous()
     return Projection(base.weight, bias, None, base.scales, base.block_out, base.block_in, *adapter)

@@ -84,6 +84,19 @@ def test_adapters_get_their_gradients(device, draw):
     assert_same_function(adapted(*bases), theirs, tensors, BOUNDS[torch.float16])
 
 
+def test_a_scale_that_starts_at_one_can_learn(device):
+    def ours(down, a2, b2, scale, **rest):
+        return libmoe.experts(down=libmoe.LoRA(down, a2, b2, scale), **rest)
+
+    def theirs(down, a2, b2, scale, **rest):
+        return reference.experts(down=down + scale * b2 @ a2, **rest)
+
+    tensors = make_experts(device, torch.float64, H=H, width=WIDTH, E=E)
+    tensors |= {n: t for n, t in adapters(device, torch.float64).items() if n in ("a2", "b2")}
+    tensors["scale"] = torch.ones((), device=device, dtype=torch.float64, requires_grad=True)
+    assert_same_function(ours, theirs, tensors, 1e-12)
+
+
 @FORMATS
 def test_compiled_under_autocast(device, draw):
     function = adapted(draw(E, 2 * WIDTH, H, device)[0], draw(E, H, WIDTH, device)[0])
