@@ -8,7 +8,7 @@ from torch import Tensor
 from ._arguments import check_choice, check_count
 from ._call import Results
 from ._operator import Operator
-from ._tensors import indices, matrix, optional_matrix
+from ._tensors import indices, matrix, per_token
 
 Keep = Literal["lowest_slot", "first_choices", "largest_weight"]
 _KEEPS = get_args(Keep)
@@ -156,7 +156,7 @@ def plan(
     arrays = _plan(
         _PlanArgs(
             matrix("ids", ids),
-            optional_matrix("weights", weights),
+            None if weights is None else per_token("weights", weights, ids),
             indices("expert_map", expert_map),
             indices("live_tokens", live_tokens),
             make_capacity(capacity, keep),

@@ -9,7 +9,7 @@ from ._arguments import check_choice
 from ._call import Results
 from ._operator import Operator
 from ._plan import Plan, PlanArrays, arrays_of
-from ._tensors import indices, matrix, optional_matrix, per_token, restore, vectors
+from ._tensors import indices, matrix, per_token, restore, vectors
 from ._weights import Projection, Weight, make_projection
 
 
@@ -90,8 +90,8 @@ def combine_product(rows: Tensor, index: Tensor, d_y: Tensor) -> Tensor:
 
     It is a piece of a backward pass, and has no gradient of its own.
     """
-    args = _ProductArgs(vectors("rows", rows), matrix("index", index), vectors("d_y", d_y))
-    return _product(args)[0]
+    flat = vectors("d_y", d_y)
+    return _product(_ProductArgs(vectors("rows", rows), per_token("index", index, d_y), flat))[0]
 
 
 class _GemmArgs(NamedTuple):
@@ -154,7 +154,9 @@ def grouped_linear(
             )
     elif plan is not None:
         arrays = PlanArrays(indices("plan", plan), None, None, False)
-    scale = optional_matrix("weights", weights)
+    scale = None
+    if weights is not None:
+        scale = per_token("weights", weights, x if x_at == "token" or plan is None else flat)
     projection = make_projection("weight", weight, bias, accumulate_into, x)
     out = _gemm(_GemmArgs(flat, scale, projection, arrays, x_at, out_at, dtype))[0]
     return restore(out, x) if plan is None else out

@@ -19,10 +19,6 @@ def matrix(name: str, tensor: Tensor) -> Tensor:
     return tensor.reshape(math.prod(tensor.shape[:-1]), tensor.shape[-1])
 
 
-def optional_matrix(name: str, tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else matrix(name, tensor)
-
-
 def vectors(name: str, tensor: Tensor) -> Tensor:
     """A matrix with a unit inner stride."""
     tensor = matrix(name, tensor)

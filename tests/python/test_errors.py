@@ -102,6 +102,19 @@ def test_the_layer_and_the_gemm_name_their_own_arguments():
             libmoe.grouped_linear(**arguments)
 
 
+def test_no_stage_takes_a_transposed_batch():
+    ids, x, weights = torch.randint(4, (2, 3, 2)), torch.randn(2, 3, 8), torch.rand(3, 2, 2)
+    plan, weight, rows = libmoe.plan(ids, 4), torch.randn(4, 5, 8), torch.randn(12, 8)
+    for call in [
+        lambda: libmoe.plan(ids, 4, capacity=2, keep="largest_weight", weights=weights),
+        lambda: libmoe.grouped_linear(x, weight, plan, weights=weights, x_at="token"),
+        lambda: libmoe.combine(rows, ids, weights),
+        lambda: libmoe.combine_product(rows, ids, x.transpose(0, 1)),
+    ]:
+        with pytest.raises(ValueError, match="expected the leading dimensions"):
+            call()
+
+
 def test_a_meta_weight_is_refused_on_the_dispatchers_path_too():
     operands = make_experts("cpu")
     operands["down"] = operands["down"].to("meta")
