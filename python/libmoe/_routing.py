@@ -226,5 +226,7 @@ def update_bias(bias: Tensor, counts: Tensor, rate: float) -> None:
     """Balances load with no loss: adds rate * sign(mean(counts) - counts) to the fp32 `bias`."""
     check_tensor("bias", bias)
     check_tensor("counts", counts)
+    if counts.device != bias.device:  # with a meta tensor, PyTorch would skip the update
+        raise ValueError(f"counts: expected a tensor on {bias.device}, got one on {counts.device}")
     with torch.no_grad():
         _update_bias(bias, counts, rate)

@@ -122,6 +122,11 @@ def test_a_meta_weight_is_refused_on_the_dispatchers_path_too():
         libmoe.experts(**operands)
 
 
+def test_meta_counts_do_not_pass_for_an_update():
+    with pytest.raises(ValueError, match=r"^counts: .* on meta"):
+        libmoe.update_bias(torch.zeros(4), torch.arange(4, device="meta"), 0.1)
+
+
 def test_a_host_tensor_beside_gpu_ones(gpu):
     operands = make_experts(gpu)
     with pytest.raises(ValueError, match="ids: expected a tensor on cuda:0, got one on cpu"):
