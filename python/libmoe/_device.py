@@ -112,10 +112,7 @@ class Device:
         """PyTorch's own switch decides whether fp32 products may be TF32."""
         if not self.is_gpu or dtype != torch.float32:
             return 0
-        matmul = torch.backends.cuda.matmul
-        precision = getattr(matmul, "fp32_precision", None)  # since PyTorch 2.9
-        allowed = matmul.allow_tf32 if precision is None else precision == "tf32"
-        return _C.MOE_ALLOW_TF32 if allowed else 0
+        return _C.MOE_ALLOW_TF32 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 0
 
 
 _devices: dict[torch.device, Device] = {}
