@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -153,14 +155,12 @@ def test_choice_of_driver(monkeypatch):
 
 
 def test_a_missing_driver_says_how_to_build_it(monkeypatch):
+    if Path(libmoe.__file__).with_name("libmoe_corex.so").exists():
+        pytest.skip("the CoreX driver is built")
+    monkeypatch.delenv("MOE_DRIVER_PATH", raising=False)
     monkeypatch.setenv("MOE_BACKEND", "corex")
-    try:
+    with pytest.raises(RuntimeError, match=r"cmake\.define\.MOE_COREX=ON"):
         _device.Device(torch.device("cuda:0"))
-    except RuntimeError as error:
-        if "not built" in str(error):
-            assert "cmake.define.MOE_COREX=ON" in str(error)
-            return
-    pytest.skip("the CoreX driver is built")
 
 
 def test_tokens_are_not_taken_for_a_plans_rows():

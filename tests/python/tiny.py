@@ -129,6 +129,10 @@ def text_model_class(family):
 
 def randomize(model):
     """Some models start their routers and biases at zero, where every expert ties."""
+    for module in model.modules():
+        if hasattr(module, "tid2eid"):  # a hash router's table, which would name expert 0 alone
+            table = module.tid2eid
+            table.copy_(torch.rand(len(table), len(module.weight)).topk(table.shape[1]).indices)
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if tensor.is_floating_point() and not tensor.any() and "mask" not in name:
             tensor.detach().normal_(std=0.1)
