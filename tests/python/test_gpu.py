@@ -45,6 +45,23 @@ def test_a_graph_replays_with_new_routing(gpu, function, make, tokens):
         assert_same_bits(replayed, train(function, fresh))
 
 
+def test_a_graph_captured_on_one_expert_replays_with_others_and_an_absent_slot(gpu):
+    x, ids = torch.ones(4, 8, device=gpu), torch.zeros(4, 1, dtype=torch.int32, device=gpu)
+    weight = torch.stack([(e + 1) * torch.eye(8, device=gpu) for e in range(3)])
+
+    def toy():
+        plan = libmoe.plan(ids, 3)
+        return libmoe.combine(libmoe.grouped_linear(x, weight, plan, x_at="token"), plan)
+
+    assert (toy() == 1).all()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = toy()
+    ids.copy_(torch.tensor([[2], [1], [2], [-1]]))
+    graph.replay()
+    assert y.tolist() == [8 * [value] for value in (3, 2, 3, 0)]
+
+
 def test_calls_follow_the_current_stream(gpu):
     tensors = make_layer(gpu, torch.bfloat16, **SIZES)
     want = train(layer, tensors)
