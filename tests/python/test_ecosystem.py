@@ -152,6 +152,25 @@ def test_a_patched_block_compiles_whole(family):
     tiny.assert_same_tensors(*results)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "deepseek_v4", "nemotron_h"])
+def test_compiled_experts_stay_fused(family):
+    def note_operators(graph, _inputs):
+        operators.extend(
+            node.target for node in graph.graph.nodes if str(node.target).startswith("libmoe.")
+        )
+        return graph
+
+    model = tiny.text_model(family)
+    libmoe.patch(model)
+    experts = next(module for module in model.modules() if hasattr(module, "is_concatenated"))
+    operands = torch.randn(9, 64), reference.random_ids(9, 16, 3, "cpu"), torch.rand(9, 3)
+    operators = []
+    torch.compiler.reset()
+    compiled = torch.compile(experts, fullgraph=True, backend=note_operators)
+    assert torch.equal(compiled(*operands), experts(*operands))
+    assert operators == [torch.ops.libmoe.experts.default]
+
+
 def sharded_step():
     mesh, results = init_device_mesh("cpu", (2,)), []
     for model in pair():

@@ -19,6 +19,10 @@ def origin(function: Any) -> str:
     return getattr(function, "__qualname__", "") if package in ("transformers", "torch") else ""
 
 
+# To torch.compile a function's qualified name is opaque, and unequal to every string. This is
+# torch.compiler.assume_constant_result, which would import the compiler.
+origin._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
 _FUNCTIONS = {
     "SiLU": Activation("silu"),
     "SiLUActivation": Activation("silu"),
