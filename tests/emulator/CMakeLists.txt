@@ -53,6 +53,12 @@ foreach(name emu32 emu64)
   moe_add_conformance(${name}.routing ${device} FILTER route/,plan/,tiles/4,blocks/,combine/)
 endforeach()
 
+# The sizes of the stacks and models in docs/migrating.md, and more tokens than a grid has lines.
+set(stacks miles tiles/1 tiles/2 tiles/3 tiles/9 layer/deepseek-v3/bf16 layer/deepseek-v4/bf16
+  layer/nemotron-h/bf16 layer/gemma-4/bf16 layer/switch/bf16 hard-toy/grid-65537)
+list(JOIN stacks , stacks)
+moe_add_conformance(emucorex.stacks BACKEND emucorex DRIVER moe_emucorex FILTER ${stacks})
+
 if(TARGET core_faults)
   add_executable(emulator_failures_test failures_test.c $<TARGET_OBJECTS:moe_emu64>)
   moe_target_defaults(emulator_failures_test)
