@@ -50,6 +50,8 @@ add_program_test(bench "backward .* ms.*gradient of shared.down.weight.*###"
   bench ${tiny} --model deepseek-v3)
 add_program_test(bench-json "^{.*\"forward_ms\": [0-9].*\"backward_ms\": null.*}\n$"
   bench ${tiny} --op combine --forward --json)
+add_program_test(bench-quantised "experts in bf16, with mxfp4 weights"
+  bench ${tiny} --op experts --weights mxfp4 --forward)
 add_program_test(unknown-model "there is no model gpt-9" bench --backend cpu --model gpt-9)
 add_program_test(unknown-option "unknown option --fast" check --fast)
 add_program_test(unknown-backend "backend \"abacus\": unknown" check --backend abacus)

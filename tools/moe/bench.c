@@ -134,7 +134,6 @@ int bench_command(char **arguments)
     static report r = {.device.size = sizeof r.device, .operation = "layer"};
     const char *backend = NULL;
     const char *dtype = "bf16";
-    const char *weights = NULL;
     bool forward_only = false;
     bool json = false;
     bool list = false;
@@ -149,7 +148,7 @@ int bench_command(char **arguments)
                                               {"--experts", &shape.experts, NULL},
                                               {"--top-k", &shape.top_k, NULL},
                                               {"--dtype", &dtype, NULL},
-                                              {"--weights", &weights, NULL},
+                                              {"--weights", &r.weights, NULL},
                                               {"--op", &r.operation, NULL},
                                               {"--forward", NULL, &forward_only},
                                               {"--json", NULL, &json},
@@ -167,8 +166,8 @@ int bench_command(char **arguments)
         return EXIT_FAILURE;
     }
     layer_case model = choose_model(&shape, r.device.is_gpu);
-    if (weights) {
-        model.mlp.parameters.codes = MOE_E2M1 + parse_choice("--weights", weights, formats);
+    if (r.weights) {
+        model.mlp.parameters.codes = MOE_E2M1 + parse_choice("--weights", r.weights, formats);
         model.mlp.parameters.layout = ROWS;
     }
     r.model = model.head.name;

@@ -58,6 +58,7 @@ typedef struct report {
     const char *model;
     const char *operation;
     moe_dtype dtype;
+    const char *weights; /* their format, if they are quantised */
     model_shape shape;
     double flops[2];
     double bytes[2]; /* that must move */

@@ -42,9 +42,12 @@ void print_report(const report *r)
     const int ran = m->direction[1].seconds > 0 ? 2 : 1;
     printf("%s:%d (%s), tiers %s\n", r->device.backend, r->device.index, r->device.name,
            r->device.tiers);
-    printf("%s %s in %s: T %lld, H %lld, I %lld, E %lld, k %d\n\n", r->model, r->operation,
-           suite_dtype_name(r->dtype), (long long)r->shape.tokens, (long long)r->shape.hidden,
-           (long long)r->shape.width, (long long)r->shape.experts, r->shape.top_k);
+    printf("%s %s in %s", r->model, r->operation, suite_dtype_name(r->dtype));
+    if (r->weights)
+        printf(", with %s weights", r->weights);
+    printf(": T %lld, H %lld, I %lld, E %lld, k %d\n\n", (long long)r->shape.tokens,
+           (long long)r->shape.hidden, (long long)r->shape.width, (long long)r->shape.experts,
+           r->shape.top_k);
     for (int d = 0; d < ran; d++)
         print_speed(r, d);
     printf("Shares are of libmoe's own ");
@@ -110,6 +113,7 @@ void print_json(const report *r)
     print_text("model", r->model);
     print_text("op", r->operation);
     print_text("dtype", suite_dtype_name(r->dtype));
+    print_text("weights", r->weights ? r->weights : suite_dtype_name(r->dtype));
     printf("\"tokens\": %lld, \"hidden\": %lld, \"intermediate\": %lld, \"experts\": %lld, "
            "\"top_k\": %d, ",
            (long long)r->shape.tokens, (long long)r->shape.hidden, (long long)r->shape.width,
