@@ -140,7 +140,7 @@ def grouped_linear(
     be just the offsets [E + 1]; with None, `weight` is one matrix [out, in] and the result has x's
     leading dimensions. `dtype` may ask for an fp32 result from 16-bit operands. With
     `accumulate_into`, shaped as `weight` and in its type or fp32, backward adds the weight's
-    gradient there and gives autograd none.
+    gradient there and gives autograd none. The weight must still require a gradient.
     """
     flat, arrays = vectors("x", x), None
     if not isinstance(plan, Plan) and (x_at != "row" or out_at != "row"):
