@@ -40,7 +40,7 @@ static moe_row_gemm_desc finished(moe_row_gemm_desc desc)
     if (moe_present(&desc.scale))
         *extras |= MOE_EXTRA_SCALE;
     if (moe_is_quantised(&desc.weight))
-        *extras |= MOE_EXTRA_QUANTISED;
+        *extras |= MOE_EXTRA_QUANTIZED;
     return desc;
 }
 

@@ -50,9 +50,9 @@ inline bool coded_tiles_can_run(const moe_row_gemm_desc &desc)
         MOE_EXTRA_JOIN_IN |
         (desc.scaling.is_transposed ? only_forward : uint32_t(MOE_EXTRA_GRADIENT));
     moe_row_gemm_desc plain = desc;
-    plain.head.extras &= ~uint32_t(MOE_EXTRA_QUANTISED);
+    plain.head.extras &= ~uint32_t(MOE_EXTRA_QUANTIZED);
     plain.weight.dtype = desc.in.dtype;
-    return (desc.head.extras & MOE_EXTRA_QUANTISED) && !(desc.head.extras & lacking) &&
+    return (desc.head.extras & MOE_EXTRA_QUANTIZED) && !(desc.head.extras & lacking) &&
            !(desc.head.flags & MOE_BATCH_INVARIANT) && size_of(desc.in.dtype) == 2 &&
            tiles_accept(plain) &&
            (!present(desc.weight2) ||

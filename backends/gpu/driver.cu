@@ -204,7 +204,7 @@ moe_answer answer_for(const Device &device, moe_op op, const moe_desc *desc)
 int32_t query(void *opened, moe_op op, const moe_desc *desc, moe_answer *answer)
 {
     const Device &device = *static_cast<Device *>(opened);
-    if (desc->extras & ~(known_extras | MOE_EXTRA_QUANTISED))
+    if (desc->extras & ~(known_extras | MOE_EXTRA_QUANTIZED))
         return 0;
     if (op == MOE_OP_ROW_GEMM)
         return query_row_gemm(device, as<moe_row_gemm_desc>(desc), answer);

@@ -59,7 +59,7 @@ moe_status run_first(Entries<Desc> table, const GemmKernel<Desc> *portable, moe_
 
 const RowGemmKernel *portable_for(const moe_row_gemm_desc &desc)
 {
-    return desc.head.extras & MOE_EXTRA_QUANTISED ? portable_coded_row_gemm() : portable_row_gemm();
+    return desc.head.extras & MOE_EXTRA_QUANTIZED ? portable_coded_row_gemm() : portable_row_gemm();
 }
 
 /* The descriptors that core falls back on when one is declined. */
@@ -131,7 +131,7 @@ bool query_row_gemm(const Device &device, const moe_row_gemm_desc &desc, moe_ans
         return false;
     /* The portable decoding kernel can stand in for a port's at any number of rows. */
     return ask_portable(*portable_for(desc), device, desc, answer) ||
-           (answer->kernel && (desc.head.extras & MOE_EXTRA_QUANTISED));
+           (answer->kernel && (desc.head.extras & MOE_EXTRA_QUANTIZED));
 }
 
 bool query_reduce_gemm(const Device &device, const moe_reduce_gemm_desc &desc, moe_answer *answer)

@@ -42,7 +42,7 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
     variant program = {"decode", desc->in.dtype, 0};
     const char *name = along_depth ? "decode_along" : "decode_across";
     int64_t groups = map->rows * moe_divide_up(width, along_depth ? ALONG_COLUMNS : ACROSS_COLUMNS);
-    const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTISED;
+    const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTIZED;
     if (is_coded) {
         program.source = "quantised";
         name = "decode_quantised";
@@ -61,9 +61,9 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
 
 void row_gemm(job *j, const moe_row_gemm_desc *desc)
 {
-    const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTISED;
+    const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTIZED;
     if ((is_coded ? desc->scaling.is_transposed : desc->weight.dtype != desc->in.dtype) ||
-        (desc->head.extras & (MOE_EXTRA_IDS | MOE_EXTRA_QUANTISED) && !decodes(desc))) {
+        (desc->head.extras & (MOE_EXTRA_IDS | MOE_EXTRA_QUANTIZED) && !decodes(desc))) {
         j->answer.kernel = NULL;
         return;
     }

@@ -90,7 +90,7 @@ enum {
     MOE_EXTRA_ACTIVATION = 1 << 6, /* the activation epilogue */
     MOE_EXTRA_GRADIENT = 1 << 7,   /* the gradient epilogue */
     MOE_EXTRA_IDS = 1 << 8,        /* a map by ids, of at most MOE_MAX_IDS slots */
-    MOE_EXTRA_QUANTISED = 1 << 9   /* the weights are codes; if declined, core calls `widen` */
+    MOE_EXTRA_QUANTIZED = 1 << 9   /* the weights are codes; if declined, core calls `widen` */
 };
 
 #define MOE_MAX_IDS 256

@@ -59,7 +59,7 @@ static void stream_part(few_state *state, const band *rows, const moe_tensor *we
 /* Whether each line of the weights is one step of depth. */
 static int lines_cross_depth(const moe_row_gemm_desc *desc)
 {
-    return !has_extra(desc, MOE_EXTRA_QUANTISED) && desc->weight.stride[2] != 1 &&
+    return !has_extra(desc, MOE_EXTRA_QUANTIZED) && desc->weight.stride[2] != 1 &&
            (!desc->weight2.dtype || desc->weight2.stride[2] != 1);
 }
 
@@ -128,7 +128,7 @@ static void stream_tasks(const row_job *job, int64_t task_index, int64_t tasks, 
             load_run_inputs(state, job, &task.band, &run);
         for (const part *of = task.part; of <= last; of++) {
             const moe_tensor *weight = run.in_second ? &desc->weight2 : of->weight;
-            if (has_extra(desc, MOE_EXTRA_QUANTISED))
+            if (has_extra(desc, MOE_EXTRA_QUANTIZED))
                 stream_coded(state, &task.band, desc, weight, of, &run);
             else if (!job->run_sums)
                 stream_part(state, &task.band, weight, of, &run);

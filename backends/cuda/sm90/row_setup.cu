@@ -110,7 +110,7 @@ Epilogue epilogue_of(const moe_row_gemm_desc &desc)
 
 bool is_transposed(const moe_row_gemm_desc &desc)
 {
-    return desc.head.extras & MOE_EXTRA_QUANTISED ? desc.scaling.is_transposed
+    return desc.head.extras & MOE_EXTRA_QUANTIZED ? desc.scaling.is_transposed
                                                   : !can_map(desc.weight);
 }
 
@@ -127,7 +127,7 @@ int64_t scale_parts_bytes(const moe_row_gemm_desc &desc)
 
 bool rows_accept(const moe_row_gemm_desc &desc)
 {
-    constexpr uint32_t extras = (known_extras & ~MOE_EXTRA_IDS) | MOE_EXTRA_QUANTISED;
+    constexpr uint32_t extras = (known_extras & ~MOE_EXTRA_IDS) | MOE_EXTRA_QUANTIZED;
     if (desc.head.extras & ~extras || size_of(desc.in.dtype) != 2 || !has_epilogue_for(desc))
         return false;
     const bool writes_packs = epilogue_of(desc) != Epilogue::wide;
