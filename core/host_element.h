@@ -2,6 +2,8 @@
 #ifndef MOE_CORE_HOST_ELEMENT_H
 #define MOE_CORE_HOST_ELEMENT_H
 
+#include "core/tensor.h"
+
 #include <moe/driver.h>
 #include <string.h>
 
@@ -15,19 +17,9 @@ static inline int64_t host_clamp(int64_t value, int64_t low, int64_t high)
     return value < low ? low : host_min(value, high);
 }
 
-static inline int64_t host_divide_up(int64_t a, int64_t b)
-{
-    return (a + b - 1) / b;
-}
-
 static inline int64_t host_round_up(int64_t a, int64_t unit)
 {
-    return host_divide_up(a, unit) * unit;
-}
-
-static inline int64_t host_bytes(moe_dtype dtype)
-{
-    return dtype == MOE_F16 || dtype == MOE_BF16 ? 2 : dtype == MOE_F64 || dtype == MOE_I64 ? 8 : 4;
+    return moe_divide_up(a, unit) * unit;
 }
 
 static inline uint32_t host_float_bits(float value)
@@ -122,7 +114,7 @@ static inline void *host_data(const moe_tensor *tensor)
 static inline char *host_at3(const moe_tensor *tensor, int64_t i, int64_t j, int64_t l)
 {
     const int64_t index = i * tensor->stride[0] + j * tensor->stride[1] + l * tensor->stride[2];
-    return (char *)host_data(tensor) + index * host_bytes(tensor->dtype);
+    return (char *)host_data(tensor) + index * moe_dtype_bytes(tensor->dtype);
 }
 
 static inline char *host_at(const moe_tensor *tensor, int64_t i, int64_t j)

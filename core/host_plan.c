@@ -164,7 +164,7 @@ void moe_host_plan(const moe_launch *launch, moe_host_loop *loop, const moe_plan
     candidate *candidates = (candidate *)((char *)launch->scratch.memory + launch->scratch.offset);
     int32_t *starts = (int32_t *)(candidates + (desc->capacity ? slots : 0));
     const plan_job job = {.desc = desc,
-                          .run_tokens = host_divide_up(tokens, runs),
+                          .run_tokens = moe_divide_up(tokens, runs),
                           .live_tokens = host_live_tokens(&desc->live_tokens, tokens),
                           .candidates = candidates,
                           .starts = starts,
@@ -177,7 +177,7 @@ void moe_host_plan(const moe_launch *launch, moe_host_loop *loop, const moe_plan
     scan(&job, runs);
     loop(launch, tokens, job.run_tokens, place_run, &job);
     if (desc->capacity)
-        loop(launch, desc->experts, host_divide_up(desc->experts, runs), keep_best, &job);
+        loop(launch, desc->experts, moe_divide_up(desc->experts, runs), keep_best, &job);
     for (int64_t row = job.offsets[desc->experts]; !desc->padded && row < slots; row++)
         job.row_to_slot[row] = -1;
 }

@@ -17,7 +17,7 @@ void moe_host_tiles(const moe_tiles_desc *desc)
         int64_t used = 0;
         for (int64_t expert = 0; expert < desc->map.experts; expert++) {
             const host_range rows = host_map_rows(&desc->map, expert, expert + 1);
-            const int64_t tiles = host_divide_up(rows.end - rows.begin, desc->block << size);
+            const int64_t tiles = moe_divide_up(rows.end - rows.begin, desc->block << size);
             offsets[expert] = (int32_t)used;
             for (int64_t tile = 0; tile < tiles && used < length; tile++)
                 owners[used++] = (int32_t)(tile * 65536 + expert);

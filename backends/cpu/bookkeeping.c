@@ -53,7 +53,7 @@ static moe_status update_bias(const moe_launch *launch, const void *argument)
 static void dispatch_rows(const void *argument, int64_t begin, int64_t end)
 {
     const moe_dispatch_desc *desc = argument;
-    const size_t bytes = (size_t)(desc->rows.shape[1] * host_bytes(desc->rows.dtype));
+    const size_t bytes = (size_t)(desc->rows.shape[1] * moe_dtype_bytes(desc->rows.dtype));
     for (int64_t row = begin; row < end; row++) {
         const int64_t slot =
             host_get_index(&desc->row_to_slot, row, 0, desc->x.shape[0] * desc->top_k);
@@ -73,7 +73,7 @@ static moe_status dispatch(const moe_launch *launch, const void *argument)
 
 static void fill_line(const moe_fill_desc *desc, char *line, int64_t length, int64_t stride)
 {
-    const int64_t bytes = host_bytes(desc->out.dtype);
+    const int64_t bytes = moe_dtype_bytes(desc->out.dtype);
     if (stride == 1 && desc->value == 0)
         memset(line, 0, (size_t)(length * bytes));
     else

@@ -120,7 +120,7 @@ static void loop_member(void *shared, int member, int members)
 {
     (void)member;
     loop_state *state = shared;
-    const cpu_worker worker = {&state->next_task, host_divide_up(state->items, state->grain),
+    const cpu_worker worker = {&state->next_task, moe_divide_up(state->items, state->grain),
                                members, NULL};
     for (int64_t task; cpu_claim(&worker, &task);)
         state->work(state->job, task * state->grain,
@@ -133,5 +133,5 @@ void moe_cpu_loop(const moe_launch *launch, int64_t items, int64_t grain, moe_ho
     if (items == 0)
         return;
     loop_state state = {work, job, items, grain, 0};
-    run_team(launch, host_divide_up(items, grain), loop_member, &state);
+    run_team(launch, moe_divide_up(items, grain), loop_member, &state);
 }

@@ -41,7 +41,7 @@ static inline int64_t cpu_claim_several(const cpu_worker *worker, int64_t run, i
 {
     *first = atomic_load_explicit(worker->next_task, memory_order_relaxed);
     while (*first < worker->tasks) {
-        const int64_t share = host_divide_up(worker->tasks - *first, 2 * worker->members - 1);
+        const int64_t share = moe_divide_up(worker->tasks - *first, 2 * worker->members - 1);
         const int64_t count = host_min(host_min(share, most), run - *first % run);
         if (atomic_compare_exchange_weak(worker->next_task, first, *first + count))
             return count;

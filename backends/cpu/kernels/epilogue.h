@@ -43,7 +43,7 @@ static void finish_activation(const moe_row_gemm_desc *desc, const row_task *tas
 
 static inline int64_t count_units(const moe_row_gemm_desc *desc)
 {
-    return host_divide_up(desc->weight.shape[1], OUTPUT_UNIT);
+    return moe_divide_up(desc->weight.shape[1], OUTPUT_UNIT);
 }
 
 static void finish_gradient(const row_job *job, const part *of, entry at, const moe_real *sums)
@@ -88,7 +88,8 @@ static void foresee_span(prefetch_queue *queue, const moe_tensor *vectors, int64
                          int64_t first, int64_t count)
 {
     if (vectors->dtype)
-        prefetch_later(queue, host_at(vectors, line, first), count * host_bytes(vectors->dtype));
+        prefetch_later(queue, host_at(vectors, line, first),
+                       count * moe_dtype_bytes(vectors->dtype));
 }
 
 /* The part of z, or of its gradient, behind a span of the activation's outputs. */

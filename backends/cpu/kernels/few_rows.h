@@ -41,10 +41,10 @@ static void stream_part(few_state *state, const band *rows, const moe_tensor *we
 {
     const int along_depth = weight->stride[2] == 1;
     weight_lines from = {host_at3(weight, rows->expert, of->first, run->first),
-                         weight->stride[along_depth ? 1 : 2] * host_bytes(weight->dtype),
+                         weight->stride[along_depth ? 1 : 2] * moe_dtype_bytes(weight->dtype),
                          along_depth ? of->count : run->count, along_depth ? run->count : of->count,
                          0};
-    const int has_gaps = from.step != from.length * host_bytes(weight->dtype);
+    const int has_gaps = from.step != from.length * moe_dtype_bytes(weight->dtype);
     from.ahead = !has_gaps && TIER_NEAR_PREFETCH > 0
                      ? TIER_NEAR_PREFETCH / count_streams(rows->rows)
                      : from.step;
@@ -70,7 +70,7 @@ static int64_t run_length(const moe_row_gemm_desc *desc)
 
 static int64_t count_runs(const moe_row_gemm_desc *desc)
 {
-    return host_divide_up(desc->weight.shape[2], run_length(desc)) *
+    return moe_divide_up(desc->weight.shape[2], run_length(desc)) *
            (has_extra(desc, MOE_EXTRA_JOIN_IN) ? 2 : 1);
 }
 

@@ -24,7 +24,7 @@ static int64_t run_sums_bytes(const moe_row_gemm_desc *desc)
 /* The pieces of one run: each weight's outputs, in equal shares of at most FEW_COLUMNS. */
 static int64_t count_pieces(const moe_row_gemm_desc *desc)
 {
-    return host_divide_up(desc->weight.shape[1], FEW_COLUMNS) *
+    return moe_divide_up(desc->weight.shape[1], FEW_COLUMNS) *
            (has_extra(desc, MOE_EXTRA_JOIN_OUT) ? 2 : 1);
 }
 
@@ -33,7 +33,7 @@ static void few_runs_work(const void *argument, const cpu_worker *worker)
     const row_job *job = argument;
     const moe_row_gemm_desc *desc = job->desc;
     const int64_t outputs = desc->weight.shape[1];
-    const int64_t in_weight = host_divide_up(outputs, FEW_COLUMNS);
+    const int64_t in_weight = moe_divide_up(outputs, FEW_COLUMNS);
     few_state *state = begin_streaming(job, worker);
     for (int64_t task; cpu_claim(worker, &task);) {
         const int64_t piece = task % count_pieces(desc);

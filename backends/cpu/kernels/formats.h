@@ -25,7 +25,7 @@ INLINE int is_coded(moe_dtype dtype)
 
 INLINE int64_t run_bytes(moe_dtype dtype, int64_t count)
 {
-    return dtype == MOE_E2M1 ? count / 2 : dtype == MOE_E4M3 ? count : count * host_bytes(dtype);
+    return dtype == MOE_E2M1 ? count / 2 : count * moe_dtype_bytes(dtype);
 }
 
 /* The part from element [expert,i,j] on, of a weight as its descriptor has it. */

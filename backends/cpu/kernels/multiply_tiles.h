@@ -58,8 +58,8 @@ static void multiply_strip(const strip *part, prefetch_queue *queue)
 {
     const strip now = *part;
     const int64_t turns =
-        host_divide_up(now.columns, PANEL_COLUMNS) * host_divide_up(now.depth, LANES);
-    const int64_t prefetches = turns ? host_divide_up(queue->count, turns) : 0;
+        moe_divide_up(now.columns, PANEL_COLUMNS) * moe_divide_up(now.depth, LANES);
+    const int64_t prefetches = turns ? moe_divide_up(queue->count, turns) : 0;
     prefetch_queue ahead = *queue;
     prefetch_over(&ahead, turns * prefetches);
     __asm__ volatile("" ::: "memory"); /* GCC's tile loads do not say that they read memory */

@@ -69,7 +69,7 @@ INLINE void multiply_tile(int rows, int vectors, const strip *now, int64_t colum
 
 static __attribute__((noinline)) void multiply_strip(const strip *now, prefetch_queue *queue)
 {
-    prefetch_over(queue, host_divide_up(now->columns, PANEL_COLUMNS) * (now->depth / TURN_DEPTH));
+    prefetch_over(queue, moe_divide_up(now->columns, PANEL_COLUMNS) * (now->depth / TURN_DEPTH));
     for (int64_t column = 0; column < now->columns; column += PANEL_COLUMNS) {
         const int is_narrow = TILE_VECTORS == 2 || now->columns - column <= 2 * LANES;
         /* One copy of the kernel for each height and width. */

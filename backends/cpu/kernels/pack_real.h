@@ -12,8 +12,8 @@ static vec load_edge(const source *from, int64_t line, int64_t first)
 {
     moe_real lanes[LANES] = {0};
     if (line < from->lines && first < from->length)
-        widen(lanes, from->line[line] + first * from->stride * host_bytes(from->dtype), from->dtype,
-              from->stride, host_min(LANES, from->length - first));
+        widen(lanes, from->line[line] + first * from->stride * moe_dtype_bytes(from->dtype),
+              from->dtype, from->stride, host_min(LANES, from->length - first));
     return vec_load(lanes);
 }
 

@@ -99,7 +99,7 @@ static void multiply_stage(const pipeline_stages *stages, const void *job, pipel
                            stage *now, stage *next)
 {
     const step *current = &now->step;
-    const int64_t strips = host_divide_up(current->rows, STRIP_ROWS);
+    const int64_t strips = moe_divide_up(current->rows, STRIP_ROWS);
     const int is_only = current->index == 0 && current->is_last;
     for (int64_t share = 0; share < strips; share++) {
         const host_range rows = share_of(current->rows, STRIP_UNIT, share, strips);
@@ -118,7 +118,7 @@ static void multiply_stage(const pipeline_stages *stages, const void *job, pipel
                             .right = now->right,
                             .rows = rows.end - rows.begin,
                             .columns = current->columns,
-                            .depth = host_divide_up(current->depth, PACKED_DEPTH),
+                            .depth = moe_divide_up(current->depth, PACKED_DEPTH),
                             .accumulate = current->index > 0};
         multiply_strip(&part, &queue);
         if (current->is_last)
@@ -159,9 +159,9 @@ static int64_t share_columns(const moe_launch *launch, int64_t blocks, int64_t c
                              int64_t widest, int64_t unit)
 {
     const int64_t threads = moe_cpu_threads(launch->threads);
-    const int64_t wanted = threads > 1 ? host_divide_up(4 * threads, blocks) : 1;
-    const int64_t needed = host_divide_up(columns, widest);
-    return host_round_up(host_divide_up(columns, wanted > needed ? wanted : needed), unit);
+    const int64_t wanted = threads > 1 ? moe_divide_up(4 * threads, blocks) : 1;
+    const int64_t needed = moe_divide_up(columns, widest);
+    return host_round_up(moe_divide_up(columns, wanted > needed ? wanted : needed), unit);
 }
 
 #endif

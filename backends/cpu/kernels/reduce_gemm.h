@@ -52,9 +52,9 @@ static void reduce_describe(const void *argument, step *next)
     const reduce_task task = reduce_task_of(job, next->task);
     const host_range all = host_map_rows(&desc->map, task.expert, task.expert + 1);
     /* Steps are about equal, as a short one would leave no time for its prefetches. */
-    const int64_t steps = host_divide_up(all.end - all.begin, BLOCK_DEPTH);
+    const int64_t steps = moe_divide_up(all.end - all.begin, BLOCK_DEPTH);
     const int64_t depth =
-        steps ? host_round_up(host_divide_up(all.end - all.begin, steps), PACK_LINES) : 0;
+        steps ? host_round_up(moe_divide_up(all.end - all.begin, steps), PACK_LINES) : 0;
     const int64_t begin = all.begin + next->index * depth;
     const host_range rows = {begin, host_min(begin + depth, all.end)};
     next->rows = task.height;
@@ -76,7 +76,7 @@ static void reduce_foresee(const void *argument, int64_t index, host_range rows,
     const reduce_task task = reduce_task_of(job, index);
     for (int64_t i = rows.begin; i < rows.end && out->stride[2] == 1; i++)
         prefetch_later(queue, host_at3(out, task.expert, task.top + i, task.first),
-                       task.width * host_bytes(out->dtype));
+                       task.width * moe_dtype_bytes(out->dtype));
 }
 
 static void reduce_finish(const void *argument, int64_t index, host_range rows, moe_real *sum)
@@ -110,11 +110,10 @@ static moe_status reduce_gemm(const moe_launch *launch, const void *argument)
         job.desc.right_at = desc->left_at;
     }
     const int64_t *shape = job.desc.out.shape;
-    job.height =
-        host_round_up(host_divide_up(shape[1], host_divide_up(shape[1], BLOCK_ROWS)), LANES);
-    job.down = host_divide_up(shape[1], job.height);
+    job.height = host_round_up(moe_divide_up(shape[1], moe_divide_up(shape[1], BLOCK_ROWS)), LANES);
+    job.down = moe_divide_up(shape[1], job.height);
     job.width = share_columns(launch, shape[0] * job.down, shape[2], BLOCK_COLUMNS, PANEL_COLUMNS);
-    job.across = host_divide_up(shape[2], job.width);
+    job.across = moe_divide_up(shape[2], job.width);
     return moe_cpu_run(launch, shape[0] * job.down * job.across, reduce_work, &job);
 }
 

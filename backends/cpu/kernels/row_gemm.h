@@ -93,7 +93,7 @@ static void add_bands(band_lists *lists, int64_t expert, int64_t first, int64_t 
         *--lists->few_begin = (band){(int32_t)expert, (int32_t)first, (int32_t)rows};
         return;
     }
-    for (int64_t bands = host_divide_up(rows, BLOCK_ROWS); bands > 0; bands--) {
+    for (int64_t bands = moe_divide_up(rows, BLOCK_ROWS); bands > 0; bands--) {
         const int64_t height = rows / bands;
         *lists->many_end++ = (band){(int32_t)expert, (int32_t)first, (int32_t)height};
         first += height;
@@ -171,7 +171,7 @@ static moe_status run_bands(const moe_launch *launch, row_job job, const band *b
     else
         job.width = share_columns(launch, bands * weights, job.outputs,
                                   widest_task(job.desc, BLOCK_COLUMNS), OUTPUT_UNIT);
-    job.across = weights * host_divide_up(job.outputs, job.width);
+    job.across = weights * moe_divide_up(job.outputs, job.width);
     const moe_status status =
         moe_cpu_run(launch, bands * job.across, is_few ? few_rows_work : many_rows_work, &job);
     if (status == MOE_OK && job.desc->d_scale.dtype)

@@ -134,7 +134,7 @@ typedef struct depth_run {
 static depth_run depth_run_of(const moe_row_gemm_desc *desc, int64_t index, int64_t longest)
 {
     const int64_t depth = desc->weight.shape[2];
-    const int64_t runs = host_divide_up(depth, longest);
+    const int64_t runs = moe_divide_up(depth, longest);
     const int64_t first = index % runs * longest;
     const int in_second = index >= runs;
     return (depth_run){in_second,

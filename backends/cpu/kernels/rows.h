@@ -70,7 +70,7 @@ static void sum_columns(const void *argument, int64_t begin, int64_t end)
 {
     const moe_column_sum_desc *desc = argument;
     const moe_row_map *map = &desc->map;
-    const int64_t spans = host_divide_up(desc->out.shape[1], SUM_COLUMNS);
+    const int64_t spans = moe_divide_up(desc->out.shape[1], SUM_COLUMNS);
     for (int64_t item = begin; item < end; item++) {
         const int64_t expert = item / spans;
         const int64_t first = item % spans * SUM_COLUMNS;
@@ -97,7 +97,7 @@ static moe_status column_sum(const moe_launch *launch, const void *argument)
 {
     const moe_column_sum_desc *desc = argument;
     const int64_t experts = desc->out.shape[0];
-    moe_cpu_loop(launch, experts * host_divide_up(desc->out.shape[1], SUM_COLUMNS),
+    moe_cpu_loop(launch, experts * moe_divide_up(desc->out.shape[1], SUM_COLUMNS),
                  cpu_grain((desc->map.rows / experts + 1) * SUM_COLUMNS), sum_columns, desc);
     return MOE_OK;
 }

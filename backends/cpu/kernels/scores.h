@@ -32,7 +32,7 @@ static int64_t task_tokens(const moe_tensor *logits)
 
 static int64_t token_tasks(const moe_tensor *logits)
 {
-    return host_divide_up(logits->shape[0], task_tokens(logits));
+    return moe_divide_up(logits->shape[0], task_tokens(logits));
 }
 
 static host_range tokens_of_task(const moe_tensor *logits, int64_t task)

@@ -66,7 +66,8 @@ INLINE moe_real vec_sum(vec value)
 /* How many leading elements can move as whole vectors. */
 INLINE int64_t whole_vectors(moe_dtype dtype, int64_t stride, int64_t count)
 {
-    return stride == 1 && (dtype == REAL || host_bytes(dtype) == 2) ? count - count % LANES : 0;
+    return stride == 1 && (dtype == REAL || moe_dtype_bytes(dtype) == 2) ? count - count % LANES
+                                                                         : 0;
 }
 
 static void widen(moe_real *to, const char *from, moe_dtype dtype, int64_t stride, int64_t count)
@@ -75,7 +76,7 @@ static void widen(moe_real *to, const char *from, moe_dtype dtype, int64_t strid
     for (int64_t i = 0; i < whole; i += LANES)
         vec_store(to + i, vec_load_as(from, i, dtype));
     for (int64_t i = whole; i < count; i++)
-        to[i] = (moe_real)host_load(from + i * stride * host_bytes(dtype), dtype);
+        to[i] = (moe_real)host_load(from + i * stride * moe_dtype_bytes(dtype), dtype);
 }
 
 static void narrow(char *to, moe_dtype dtype, int64_t stride, const moe_real *from, int64_t count)
@@ -89,7 +90,7 @@ static void narrow(char *to, moe_dtype dtype, int64_t stride, const moe_real *fr
         else
             vec_store((moe_real *)to + i, vec_load(from + i));
     for (int64_t i = whole; i < count; i++)
-        host_store(to + i * stride * host_bytes(dtype), dtype, from[i]);
+        host_store(to + i * stride * moe_dtype_bytes(dtype), dtype, from[i]);
 }
 
 /* sum += weight * from. */
@@ -101,8 +102,8 @@ static void widen_add(moe_real *sum, moe_real weight, const char *from, moe_dtyp
         vec_store(sum + i,
                   vec_fma(vec_splat(weight), vec_load_as(from, i, dtype), vec_load(sum + i)));
     for (int64_t i = whole; i < count; i++)
-        sum[i] = real_fma(weight, (moe_real)host_load(from + i * stride * host_bytes(dtype), dtype),
-                          sum[i]);
+        sum[i] = real_fma(
+            weight, (moe_real)host_load(from + i * stride * moe_dtype_bytes(dtype), dtype), sum[i]);
 }
 
 /* The next three move `count` elements of a rank 2 tensor, from [line,first] on. */

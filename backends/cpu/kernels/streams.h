@@ -35,14 +35,14 @@ INLINE int count_streams(int rows)
  * is worth the code only for one row of wide vectors. */
 INLINE int64_t prefetched_together(int rows, moe_dtype dtype)
 {
-    return rows == 1 && LANES >= 8 ? CACHE_LINE / host_bytes(dtype) : LANES;
+    return rows == 1 && LANES >= 8 ? CACHE_LINE / moe_dtype_bytes(dtype) : LANES;
 }
 
 /* Streams take equal shares of the lines, so that each reads on through memory. Past the end they
  * repeat the last line. */
 INLINE int64_t stream_line(int64_t lines, int streams, int64_t turn, int stream)
 {
-    return host_min(stream * host_divide_up(lines, streams) + turn, lines - 1);
+    return host_min(stream * moe_divide_up(lines, streams) + turn, lines - 1);
 }
 
 INLINE void prefetch_streams(int rows, const char *const line[STREAMS], const weight_lines *from,
@@ -50,7 +50,7 @@ INLINE void prefetch_streams(int rows, const char *const line[STREAMS], const we
 {
     UNROLL
     for (int s = 0; s < count_streams(rows); s++)
-        __builtin_prefetch(line[s] + from->ahead + first * host_bytes(dtype), 0,
+        __builtin_prefetch(line[s] + from->ahead + first * moe_dtype_bytes(dtype), 0,
                            TIER_NEAR_PREFETCH ? 3 : 2);
 }
 
@@ -63,8 +63,8 @@ INLINE void load_streams(int rows, vec to[STREAMS], const char *const line[STREA
             to[s] = vec_load_as(line[s], first, dtype);
         } else {
             uint16_t padded[sizeof(vec) / sizeof(uint16_t)] = {0};
-            memcpy(padded, line[s] + first * host_bytes(dtype),
-                   (size_t)(host_min(LANES, from->length - first) * host_bytes(dtype)));
+            memcpy(padded, line[s] + first * moe_dtype_bytes(dtype),
+                   (size_t)(host_min(LANES, from->length - first) * moe_dtype_bytes(dtype)));
             to[s] = vec_load_as(padded, 0, dtype);
         }
 }
@@ -131,7 +131,7 @@ INLINE void add_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
                       const weight_lines *from)
 {
     static const moe_real zeros[FEW_COLUMNS];
-    const int64_t turns = host_divide_up(from->lines, count_streams(rows));
+    const int64_t turns = moe_divide_up(from->lines, count_streams(rows));
     for (int i = 0; i < rows; i++)
         span_zero(sums[i], host_round_up(from->length, LANES));
     for (int64_t turn = 0; turn < turns; turn++) {
