@@ -215,10 +215,11 @@ template <typename Format, typename T, bool transposed, Epilogue kind>
 __global__ void __launch_bounds__(block_threads, 1)
     coded_kernel(const __grid_constant__ RowParams p)
 {
+    using Boxes = CodedBoxes<Format, transposed>;
     if (threadIdx.x == 32)
         prefetch_map(p.weight[0]);
-    enter_block(p.in.gathered);
-    run_block<72>([&](int warp) { load_rows<CodedBoxes<Format, transposed>>(p, warp); },
+    enter_block(p.in.gathered, Boxes::storing_lanes);
+    run_block<72>([&](int warp) { load_rows<Boxes>(p, warp); },
                   [&](int warp) { multiply_coded_rows<Format, T, transposed, kind>(p, warp); });
 }
 

@@ -36,8 +36,8 @@ template <typename Format, bool transposed>
 struct CodedBoxes {
     static constexpr int bytes = box * box * Format::width / 8;
     static_assert(bytes <= box_bytes / 2);
-    static constexpr bool has_scales = true;
     static constexpr bool is_mx = is_same<Format, Mxfp4>;
+    static constexpr int storing_lanes = is_mx ? 32 : 1;
     static constexpr int lines = is_mx ? box / 16 : 1; /* of a lane: 16 apart */
 
     const RowParams &p;
@@ -92,11 +92,13 @@ struct CodedBoxes {
 
     __device__ void store_scales(const Ring &ring) const
     {
+        if (threadIdx.x % 32 >= storing_lanes)
+            return;
 #pragma unroll
-        for (int i = 0; i < lines && (is_mx || threadIdx.x % 32 == 0); i++)
+        for (int i = 0; i < lines; i++)
             store_shared_word(scales_of(ring) + within + 16 * i * sizeof(float),
                               bit_cast<uint32_t>(Format::value_of(fetched[i])));
-        __syncwarp();
+        barrier_arrive(ring.full());
     }
 };
 

@@ -173,13 +173,13 @@ struct Share {
 };
 
 /* A stage is full once each loading warp has announced its boxes and, if the loader `copies`, all
- * its threads have copied. */
-__device__ inline void enter_block(bool copies)
+ * its threads have copied. Each warp's first `storing_lanes` also arrive, for what they store. */
+__device__ inline void enter_block(bool copies, int storing_lanes = 0)
 {
     if (threadIdx.x < stages) {
         Shared &shared = shared_state();
         barrier_init(shared_address(shared.full + threadIdx.x),
-                     loader_warps + (copies ? loader_threads : 0));
+                     loader_warps * (1 + storing_lanes) + (copies ? loader_threads : 0));
         barrier_init(shared_address(shared.empty + threadIdx.x), cluster_size * multiplier_warps);
         publish_barriers();
     }
@@ -205,7 +205,8 @@ __device__ inline void run_block(Load load, Multiply multiply)
 /* Ends the loader's work with a tile of one step that holds nothing. It is a fault to signal a
  * block that has left, so the loader then stays until every release has reached it. */
 template <typename Tile>
-__device__ inline void post_last_tile(Ring &ring, const Tile &tile, bool copies, int warp)
+__device__ inline void post_last_tile(Ring &ring, const Tile &tile, bool copies, int warp,
+                                      int storing_lanes = 0)
 {
     ring.wait_until_empty();
     if (elect_one()) {
@@ -215,6 +216,8 @@ __device__ inline void post_last_tile(Ring &ring, const Tile &tile, bool copies,
     }
     if (copies)
         barrier_arrive_after_copies(ring.full());
+    if (int(threadIdx.x % 32) < storing_lanes)
+        barrier_arrive(ring.full());
 #pragma unroll 1
     for (int i = 0; i < stages; i++) {
         ring.step++;

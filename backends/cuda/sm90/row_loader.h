@@ -86,7 +86,8 @@ struct GatheredRows {
 /* Boxes of 16-bit weights. decoder.h has those of codes. */
 template <bool transposed>
 struct PlainBoxes {
-    static constexpr bool has_scales = false;
+    static constexpr int bytes = box_bytes;
+    static constexpr int storing_lanes = 0;
 
     __device__ PlainBoxes(const RowParams &, const RowTile &, int)
     {
@@ -123,17 +124,14 @@ __device__ inline void load_row_tile(const RowParams &p, Ring &ring, const Found
             share.load_b(ring, *weight, corner.x, corner.y, tile.expert);
             if (!gathered)
                 share.load_a(ring, p.in.boxes, in_column, row);
-            if (!Boxes::has_scales)
-                share.announce(ring, !gathered);
+            share.announce(ring, !gathered, Boxes::bytes);
         }
         if (gathered) {
             rows.copy(p.in, ring.a(), tile.rows, in_column);
             barrier_arrive_after_copies(ring.full());
         }
-        if constexpr (Boxes::has_scales) {
+        if constexpr (Boxes::storing_lanes > 0) {
             boxes.store_scales(ring);
-            if (elect_one())
-                share.announce(ring, !gathered, Boxes::bytes);
             boxes.fetch_scales(depth + box);
         }
 
@@ -161,7 +159,7 @@ __device__ inline void load_row_tiles(const RowParams &p, int warp)
         load_row_tile<Boxes, gathered>(p, ring, next, warp, [&] {
             next = FoundTile(p, walk, turn += gridDim.x / cluster_size);
         });
-    post_last_tile(ring, next.tile, gathered, warp);
+    post_last_tile(ring, next.tile, gathered, warp, Boxes::storing_lanes);
 }
 
 template <typename Boxes>
