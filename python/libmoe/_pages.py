@@ -15,6 +15,8 @@ from torch import Tensor
 
 LARGE = 4 << 20
 _HUGE_PAGE = 2 << 20
+# What compiled graphs allocate with: half the time of torch.empty, which shows in decoding.
+_empty_strided = getattr(torch._C._dynamo.guards, "_empty_strided_cpu", None)
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
@@ -82,9 +84,12 @@ def _pooled(meta: Tensor) -> Tensor:
 
 
 def empty(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    if math.prod(shape) * dtype.itemsize < LARGE:
-        return torch.empty(shape, dtype=dtype, device=device)
-    return _pooled(torch.empty(shape, dtype=dtype, device="meta"))
+    if math.prod(shape) * dtype.itemsize >= LARGE:
+        return _pooled(torch.empty(shape, dtype=dtype, device="meta"))
+    if _empty_strided and len(shape) == 2:
+        matrix: Tensor = _empty_strided(shape, (shape[1] or 1, 1), dtype)
+        return matrix
+    return torch.empty(shape, dtype=dtype, device=device)
 
 
 def empty_like(tensor: Tensor) -> Tensor:

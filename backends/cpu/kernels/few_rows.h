@@ -45,9 +45,7 @@ static void stream_part(few_state *state, const band *rows, const moe_tensor *we
                          along_depth ? of->count : run->count, along_depth ? run->count : of->count,
                          0};
     const int has_gaps = from.step != from.length * moe_dtype_bytes(weight->dtype);
-    from.ahead = !has_gaps && TIER_NEAR_PREFETCH > 0
-                     ? TIER_NEAR_PREFETCH / count_streams(rows->rows)
-                     : from.step;
+    from.ahead = has_gaps ? from.step : PREFETCHED_BYTES / count_streams(rows->rows);
     if (weight->dtype == MOE_BF16)
         stream_lines(rows->rows, MOE_BF16, along_depth, state->run_sums, state->in, &from);
     else if (weight->dtype == MOE_F16)

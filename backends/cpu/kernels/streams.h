@@ -7,10 +7,12 @@
 
 enum { FEW_ROWS = 4, FEW_COLUMNS = 4096, FEW_DEPTH = 4096, STREAMS = 8 };
 
-/* A stream prefetches its next line into the second-level cache, unless its tier would rather have
- * the streams share this many bytes on their way into the first. */
-#ifndef TIER_NEAR_PREFETCH
-#define TIER_NEAR_PREFETCH 0
+/* The streams share this many bytes on their way into the second-level cache, unless their tier
+ * would rather have TIER_NEAR_PREFETCH on their way into the first. */
+#ifdef TIER_NEAR_PREFETCH
+enum { PREFETCHED_BYTES = TIER_NEAR_PREFETCH, PREFETCH_LOCALITY = 3 };
+#else
+enum { PREFETCHED_BYTES = 12 << 10, PREFETCH_LOCALITY = 2 };
 #endif
 
 typedef moe_real few_inputs[FEW_DEPTH + 2 * LANES]; /* a row, and zeros after it */
@@ -51,7 +53,7 @@ INLINE void prefetch_streams(int rows, const char *const line[STREAMS], const we
     UNROLL
     for (int s = 0; s < count_streams(rows); s++)
         __builtin_prefetch(line[s] + from->ahead + first * moe_dtype_bytes(dtype), 0,
-                           TIER_NEAR_PREFETCH ? 3 : 2);
+                           PREFETCH_LOCALITY);
 }
 
 INLINE void load_streams(int rows, vec to[STREAMS], const char *const line[STREAMS],
