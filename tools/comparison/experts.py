@@ -1,6 +1,5 @@
 """The tables that time the experts."""
 
-import importlib
 from collections.abc import Iterator
 from functools import partial
 
@@ -49,18 +48,6 @@ def train(name: str, compiles: bool) -> Iterator[Row]:
         jobs["compiled"] = training(compiled_experts(), operands, torch.randn_like(operands.x))
     times = in_turns({**jobs, "bound": bound(shape, operands)})
     yield {"T, H, I, E, k": str(shape), **times, "÷ bound": times["libmoe"] / times["bound"]}
-
-
-def liger(name: str, compiles: bool) -> Iterator[Row]:
-    """A training step beside liger-kernel's, which first tunes itself for minutes, bf16, ms"""
-    fused = importlib.import_module("liger_kernel.ops.fused_moe").LigerFusedMoEFunction.apply
-    operands = draw(MODELS[name])
-    operands = operands._replace(ids=operands.ids.int())
-    d_y = torch.randn_like(operands.x)
-    peer = training(lambda x, ids, weights, *both: fused(x, *both, ids, weights), operands, d_y)
-    ours = training(libmoe.experts, operands, d_y)
-    require_close(name, ours(), peer())
-    yield {**in_turns({"Liger": peer, "libmoe": ours})}
 
 
 def forward(name: str, compiles: bool) -> Iterator[Row]:

@@ -28,7 +28,6 @@ TABLES = {
     "variants": (experts.variants, ["gpt-oss-test", *TWO_MODELS, "fine-7b"]),
     "sweep": (experts.sweep, ["qwen3-30b"]),
     "layer": (layer.layer, ["gpt-oss-test"]),
-    "liger": (experts.liger, TWO_MODELS),
 }
 
 
@@ -39,13 +38,13 @@ def parse() -> argparse.Namespace:
         epilog="\n".join(f"  {name:10}{table.__doc__}" for name, (table, _) in TABLES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("tables", nargs="*", metavar="TABLE", help="by default, all but liger")
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help="by default, all of those below")
     parser.add_argument("--model", action="append", choices=MODELS, help="may be repeated")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--chart", help="draw the train table into this SVG file")
     options = parser.parse_args()
-    options.tables = options.tables or [name for name in TABLES if name != "liger"]
+    options.tables = options.tables or list(TABLES)
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"there is no table {unknown.pop()}")
     if options.chart and "train" not in options.tables:
