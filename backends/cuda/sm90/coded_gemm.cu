@@ -223,10 +223,10 @@ __global__ void __launch_bounds__(block_threads, 1)
                   [&](int warp) { multiply_coded_rows<Format, T, transposed, kind>(p, warp); });
 }
 
-/* With more rows it is cheaper to have core widen the weights once, as decoding slows each tile by
- * a third. With fewer, or too few tiles to fill the device, the mma.sync kernel is faster, but it
- * only runs forward. A gap between the two would be widened, and need more workspace than more rows
- * do. */
+/* With more rows it is cheaper to have core widen the weights once, as decoding makes a tile take
+ * half as long again. With fewer, or too few tiles to fill the device, the mma.sync kernel is
+ * faster, but it only runs forward. A gap between the two would be widened, and would need more
+ * workspace than more rows do. */
 bool is_worthwhile(const Device &device, const moe_row_gemm_desc &desc)
 {
     constexpr int most_rows = 11 * box; /* of an expert, on average */
