@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Times libmoe on the CPU, in turns with transformers and with the processor's ceilings.
 
-Prints the tables of docs/performance-cpu.md, which gives the method.
+Prints the CPU tables of docs/performance.md, which gives the method.
 """
 
 import argparse
