@@ -23,6 +23,7 @@ static const activation_case cases[] = {
     {{"gelu", ALL, SMALL}, 19, 40, {.function = MOE_GELU, UNGATED}},
     {{"gelu-tail", BF16, SMALL}, 19, 40, {.function = MOE_GELU, UNGATED}, -6},
     {{"gelu-tanh", ALL, SMALL}, 19, 40, {.function = MOE_GELU_TANH, UNGATED}},
+    {{"gelu-tanh-tail", F64, SMALL}, 19, 40, {.function = MOE_GELU_TANH, UNGATED}, -6},
     {{"relu", ALL, SMALL}, 19, 40, {.function = MOE_RELU, UNGATED}},
     {{"relu-squared", ALL, SMALL}, 19, 40, {.function = MOE_RELU_SQUARED, UNGATED}},
     {{"odd", ALL, SMALL, ODD}, 19, 33},

@@ -1,4 +1,4 @@
-/* The activations, each in its textbook form. */
+/* The activations, each in its textbook form unless that cancels. */
 #include "reference.h"
 
 #include <math.h>
@@ -23,9 +23,10 @@ static point evaluate(const moe_activation *activation, double g)
         return (point){g * below, below + g * exp(-g * g / 2) / sqrt(2 * PI)};
     }
     case MOE_GELU_TANH: {
-        const double t = tanh(sqrt(2 / PI) * (g + 0.044715 * g * g * g));
-        const double inner_slope = sqrt(2 / PI) * (1 + 3 * 0.044715 * g * g);
-        return (point){g * (1 + t) / 2, (1 + t + g * (1 - t * t) * inner_slope) / 2};
+        const double u = sqrt(2 / PI) * (g + 0.044715 * g * g * g);
+        const double u_slope = sqrt(2 / PI) * (1 + 3 * 0.044715 * g * g);
+        const double below = 1 / (1 + exp(-2 * u)); /* (1 + tanh u) / 2, which would cancel */
+        return (point){g * below, below + g * u_slope / (2 * cosh(u) * cosh(u))};
     }
     case MOE_RELU:
         return g <= 0 ? (point){0, 0} : (point){g, 1};
