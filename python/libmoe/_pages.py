@@ -57,7 +57,7 @@ class Pool:
         for address, block in reversed(spare.items()):
             if block.nbytes == size and self.spare.pop(address, None) is block:
                 return block
-        # No more is kept than was ever in use at once.
+        # Before growing, cut the spare blocks down to the most that was ever in use at once.
         excess = sum(block.nbytes for block in spare.values()) - self.most_lent
         for address, block in spare.items():
             if excess > 0:
