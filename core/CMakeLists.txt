@@ -1,10 +1,14 @@
 add_library(moe_core OBJECT
-  activation.c call.c check.c combine.c device.c dispatch.c error.c exchange.c experts.c fusion.c
-  gemm.c input_weight.c kernels.c layer.c losses.c memory.c mlp.c ops.c overlap.c peers.c plan.c
-  projection.c projection_check.c registry.c route.c router.c staging.c structs.c tables.c
-  transport.c trip.c widen.c)
+  gemm/fusion.c gemm/projection.c gemm/projection_check.c
+  ops/activation.c ops/combine.c ops/compat.c ops/dispatch.c ops/experts.c ops/gemm.c
+  ops/input_weight.c ops/layer.c ops/losses.c ops/mlp.c ops/plan.c ops/route.c ops/router.c
+  parallel/exchange.c parallel/peers.c parallel/send_return.c parallel/transport.c
+  quant/dequantise.c
+  runtime/aliasing.c runtime/call.c runtime/check.c runtime/device.c runtime/error.c
+  runtime/kernels.c runtime/memory.c runtime/registry.c runtime/slots.c runtime/staging.c
+  runtime/structs.c)
 moe_target_defaults(moe_core)
-set_source_files_properties(error.c PROPERTIES
+set_source_files_properties(runtime/error.c PROPERTIES
   COMPILE_DEFINITIONS MOE_VERSION_TEXT="${PROJECT_VERSION}")
 
 # All that a driver needs, as drivers do not link the library.

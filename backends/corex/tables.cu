@@ -1,5 +1,5 @@
 /* CoreX has no GEMM kernels but the portable ones. */
-#include "backends/gpu/gemm_table.h"
+#include "backends/gpu/gemm/gemm_table.h"
 
 namespace moe
 {

@@ -2,7 +2,7 @@
 # instruction set.
 add_library(moe_cpu OBJECT
   device.c driver.c team.c bookkeeping.c tiers/portable.c tiers/portable_f64.c
-  ${PROJECT_SOURCE_DIR}/core/host_plan.c ${PROJECT_SOURCE_DIR}/core/host_tables.c)
+  ${PROJECT_SOURCE_DIR}/core/host/plan.c ${PROJECT_SOURCE_DIR}/core/host/tables.c)
 moe_target_defaults(moe_cpu)
 target_compile_definitions(moe_cpu PRIVATE _DEFAULT_SOURCE)
 # None of these changes a value. The kernels fuse multiplies and adds only where they say so, which

@@ -3,7 +3,7 @@
 #define MOE_CPU_CPU_H
 
 #include "backends/cpu/team.h"
-#include "core/host_map.h"
+#include "core/host/row_map.h"
 
 enum { CPU_OPS = MOE_OP_HOMES + 1 };
 

@@ -3,8 +3,8 @@
 #ifndef MOE_CPU_TEAM_H
 #define MOE_CPU_TEAM_H
 
-#include "core/host_map.h"
-#include "core/host_plan.h"
+#include "core/host/plan.h"
+#include "core/host/row_map.h"
 
 #include <stdatomic.h>
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/gpu/gemm_table.h"
+#include "backends/gpu/gemm/gemm_table.h"
 #include "backends/gpu/slots.h"
 
 /* Clang's device pass would carry the vtable, as a constant, to the device. */

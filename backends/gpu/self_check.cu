@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backends/gpu/gemm_table.h"
+#include "backends/gpu/gemm/gemm_table.h"
 #include "backends/gpu/slots.h"
-#include "backends/gpu/warp.h"
+#include "backends/gpu/support/warp.h"
 
 namespace moe
 {

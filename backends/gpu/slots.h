@@ -3,7 +3,7 @@
 #ifndef MOE_GPU_SLOTS_H
 #define MOE_GPU_SLOTS_H
 
-#include "backends/gpu/launch.h"
+#include "backends/gpu/support/launch.h"
 
 namespace moe
 {

@@ -3,7 +3,7 @@
 #ifndef MOE_HIP_ISA_H
 #define MOE_HIP_ISA_H
 
-#include "backends/gpu/types.h"
+#include "backends/gpu/support/types.h"
 
 namespace moe::amd
 {

@@ -1,10 +1,10 @@
-/* The Matrices and Shapes of backends/gpu/matrix_tile.h for AMD's matrix cores. `Isa` is the
+/* The Matrices and Shapes of backends/gpu/gemm/matrix_tile.h for AMD's matrix cores. `Isa` is the
  * instruction itself, so that the emulator can stand in for it. Both kinds multiply 16 by 16 by 16,
  * and in both a lane holds a run along the depth of line lane % 16. */
 #ifndef MOE_HIP_MATRIX_H
 #define MOE_HIP_MATRIX_H
 
-#include "backends/gpu/types.h"
+#include "backends/gpu/support/types.h"
 
 namespace moe::amd
 {

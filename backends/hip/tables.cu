@@ -1,5 +1,5 @@
 /* AMD's own GEMM kernels. A device runs at most one of the two tiers. */
-#include "backends/gpu/matrix_tier.h"
+#include "backends/gpu/gemm/matrix_tier.h"
 #include "backends/hip/isa.h"
 #include "backends/hip/matrix.h"
 

@@ -39,7 +39,7 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
     const moe_tensor addend = moe_columns(desc->addend, first, width);
     const moe_tensor out = moe_columns(desc->out, first, width);
     const bool along_depth = weight->stride[2] == 1 || weight->stride[1] != 1;
-    variant program = {"decode", desc->in.dtype, 0};
+    variant program = {"gemv", desc->in.dtype, 0};
     const char *name = along_depth ? "decode_along" : "decode_across";
     int64_t groups = map->rows * moe_divide_up(width, along_depth ? ALONG_COLUMNS : ACROSS_COLUMNS);
     const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTIZED;

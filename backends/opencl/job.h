@@ -5,7 +5,7 @@
 
 #include "backends/opencl/programs.h"
 #include "backends/opencl/shared.h"
-#include "core/tensor.h"
+#include "core/runtime/tensor.h"
 
 typedef struct job {
     device *device;

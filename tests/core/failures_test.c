@@ -4,7 +4,7 @@
 #include "calls.h"
 #include "faults.h"
 
-#include "core/registry.h"
+#include "core/runtime/registry.h"
 
 #include <stdio.h>
 #include <string.h>

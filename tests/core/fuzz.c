@@ -6,7 +6,7 @@
  * that slot opens just the operands that core shows it. */
 #include "calls.h"
 
-#include "core/registry.h"
+#include "core/runtime/registry.h"
 
 #include <sanitizer/asan_interface.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef MOE_EMULATOR_ISA_H
 #define MOE_EMULATOR_ISA_H
 
-#include "backends/gpu/types.h"
+#include "backends/gpu/support/types.h"
 
 namespace moe::emulator
 {

@@ -1,8 +1,8 @@
 /* The matrix tiers that the emulator runs, best first: NVIDIA's and RDNA's with warps of 32, and
  * CDNA's with warps of 64. */
-#include "backends/cuda/sm80/coded_decode.h"
 #include "backends/cuda/sm80/matrix.h"
-#include "backends/gpu/matrix_tier.h"
+#include "backends/cuda/sm80/quant_gemv.h"
+#include "backends/gpu/gemm/matrix_tier.h"
 #include "backends/hip/matrix.h"
 #include "tests/emulator/isa.h"
 

@@ -12,11 +12,11 @@
 
 #include "backends/cpu/kernels/combine.h"
 #include "backends/cpu/kernels/losses.h"
+#include "backends/cpu/kernels/quant/dequantise.h"
 #include "backends/cpu/kernels/reduce_gemm.h"
 #include "backends/cpu/kernels/route.h"
 #include "backends/cpu/kernels/row_gemm.h"
 #include "backends/cpu/kernels/rows.h"
-#include "backends/cpu/kernels/widen.h"
 
 const cpu_kernels TIER_KERNELS = {
     .storage = (int)REAL == MOE_F64 ? 1 << MOE_F64 : 1 << MOE_F32 | 1 << MOE_F16 | 1 << MOE_BF16,

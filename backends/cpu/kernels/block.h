@@ -8,7 +8,7 @@
 #ifndef MOE_CPU_KERNELS_BLOCK_H
 #define MOE_CPU_KERNELS_BLOCK_H
 
-#include "backends/cpu/kernels/formats.h"
+#include "backends/cpu/kernels/quant/formats.h"
 
 enum {
     BLOCK_ROWS = 288,

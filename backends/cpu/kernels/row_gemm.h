@@ -3,7 +3,7 @@
 #ifndef MOE_CPU_KERNELS_ROW_GEMM_H
 #define MOE_CPU_KERNELS_ROW_GEMM_H
 
-#include "backends/cpu/kernels/few_runs.h"
+#include "backends/cpu/kernels/gemv_split_k.h"
 #include "backends/cpu/kernels/pipeline.h"
 
 static void describe_weights(source *to, const moe_row_gemm_desc *desc, int64_t expert,

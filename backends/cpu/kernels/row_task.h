@@ -21,7 +21,7 @@ typedef struct row_job {
     const int32_t *slots; /* under ids, the slots sorted by expert */
     const band *bands;
     moe_real *dots;                    /* [rows,units]: d_scale's partial sums */
-    moe_real *run_sums;                /* if set, few_runs.h has left each run's sums here */
+    moe_real *run_sums;                /* if set, gemv_split_k.h has left each run's sums here */
     int64_t tallest;                   /* the rows that run_sums keeps for each band */
     int64_t outputs;                   /* in one weight; a gated pair counts once */
     int64_t width;                     /* the outputs in a task */

@@ -2,7 +2,7 @@
 #ifndef MOE_CPU_TIERS_GENERIC_H
 #define MOE_CPU_TIERS_GENERIC_H
 
-#include "core/host_element.h"
+#include "core/host/element.h"
 
 typedef moe_real vec __attribute__((vector_size(16)));
 enum { LANES = sizeof(vec) / sizeof(moe_real), TILE_ROWS = 6, TILE_VECTORS = 2 };

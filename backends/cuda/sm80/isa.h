@@ -2,7 +2,7 @@
 #ifndef MOE_CUDA_SM80_ISA_H
 #define MOE_CUDA_SM80_ISA_H
 
-#include "backends/gpu/types.h"
+#include "backends/gpu/support/types.h"
 
 namespace moe::sm80
 {

@@ -2,7 +2,7 @@
 #ifndef MOE_CUDA_SM80_KERNELS_H
 #define MOE_CUDA_SM80_KERNELS_H
 
-#include "backends/gpu/gemm_table.h"
+#include "backends/gpu/gemm/gemm_table.h"
 
 namespace moe::sm80
 {

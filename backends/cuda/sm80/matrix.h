@@ -1,9 +1,9 @@
-/* The Matrix and Shapes of backends/gpu/matrix_tile.h for mma.sync. `Isa` is the instructions
+/* The Matrix and Shapes of backends/gpu/gemm/matrix_tile.h for mma.sync. `Isa` is the instructions
  * themselves, so that the emulator can stand in for them. */
 #ifndef MOE_CUDA_SM80_MATRIX_H
 #define MOE_CUDA_SM80_MATRIX_H
 
-#include "backends/gpu/warp.h"
+#include "backends/gpu/support/warp.h"
 
 namespace moe::sm80
 {

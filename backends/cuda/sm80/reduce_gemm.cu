@@ -2,7 +2,7 @@
 #include "backends/cuda/sm80/isa.h"
 #include "backends/cuda/sm80/kernels.h"
 #include "backends/cuda/sm80/matrix.h"
-#include "backends/gpu/matrix_reduce_gemm.h"
+#include "backends/gpu/gemm/matrix_reduce_gemm.h"
 
 namespace moe::sm80
 {

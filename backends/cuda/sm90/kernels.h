@@ -2,7 +2,7 @@
 #ifndef MOE_SM90_KERNELS_H
 #define MOE_SM90_KERNELS_H
 
-#include "backends/gpu/gemm_table.h"
+#include "backends/gpu/gemm/gemm_table.h"
 
 namespace moe::sm90
 {

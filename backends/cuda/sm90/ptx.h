@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-#include "backends/gpu/types.h"
+#include "backends/gpu/support/types.h"
 
 namespace moe::sm90
 {

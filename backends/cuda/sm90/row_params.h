@@ -3,7 +3,7 @@
 #define MOE_SM90_ROW_PARAMS_H
 
 #include "backends/cuda/sm90/source.h"
-#include "backends/gpu/gate.h"
+#include "backends/gpu/gemm/gate.h"
 
 namespace moe::sm90
 {

@@ -1,6 +1,6 @@
 #include "backends/cuda/sm90/row_setup.h"
 
-#include "backends/gpu/gemm_table.h"
+#include "backends/gpu/gemm/gemm_table.h"
 
 namespace moe::sm90
 {

@@ -8,7 +8,7 @@
 #ifndef MOE_SM90_SCHEDULE_H
 #define MOE_SM90_SCHEDULE_H
 
-#include "backends/gpu/row_map.h"
+#include "backends/gpu/support/row_map.h"
 
 namespace moe::sm90
 {

@@ -5,7 +5,7 @@
 
 #include "backends/cuda/sm90/pipeline.h"
 #include "backends/cuda/sm90/tensor_map.h"
-#include "backends/gpu/divisor.h"
+#include "backends/gpu/support/divisor.h"
 
 namespace moe::sm90
 {

@@ -5,8 +5,8 @@
 #include <cuda.h>
 
 #include "backends/cuda/sm90/wgmma.h"
-#include "backends/gpu/launch.h"
-#include "backends/gpu/operands.h"
+#include "backends/gpu/support/launch.h"
+#include "backends/gpu/support/operands.h"
 
 namespace moe::sm90
 {

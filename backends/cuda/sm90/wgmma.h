@@ -6,7 +6,7 @@
 #ifndef MOE_SM90_WGMMA_H
 #define MOE_SM90_WGMMA_H
 
-#include "backends/gpu/types.h"
+#include "backends/gpu/support/types.h"
 
 namespace moe::sm90
 {

@@ -1,7 +1,7 @@
 /* Quantised weights: decoding with them where they lie, and widening them. An item takes eight
  * neighbouring codes of a line at a time. */
 #include "backends/common/formats.h"
-#include "backends/opencl/kernels/few_rows.h"
+#include "backends/opencl/kernels/gemv.h"
 
 typedef struct coded_line {
     global const uchar *codes;

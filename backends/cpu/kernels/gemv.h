@@ -1,0 +1,156 @@
+/* The row GEMM for an expert with few rows, as in decoding. Its time is that of reading the
+ * weights, so they are read once, where they lie. */
+#ifndef MOE_CPU_KERNELS_GEMV_H
+#define MOE_CPU_KERNELS_GEMV_H
+
+#include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/quant/mxfp4_dots.h"
+
+enum { RUN_LINES = 128, FEW_OUTPUTS = 32 /* in a task */ };
+
+typedef struct few_state {
+    _Alignas(CACHE_LINE) few_inputs in[FEW_ROWS];
+    few_sums sums[FEW_ROWS];
+    few_sums run_sums[FEW_ROWS];
+    moe_real decoded[FEW_DEPTH]; /* a line of FP8 weights */
+    mxfp4_state mxfp4;
+    const char *loaded[FEW_ROWS]; /* where each row of `in` came from, or null */
+} few_state;
+
+_Static_assert(sizeof(few_state) <= CPU_BUFFER_BYTES, "the state fits a thread's buffer");
+
+static void stream_coded(few_state *state, const band *rows, const moe_row_gemm_desc *desc,
+                         const moe_tensor *weight, const part *of, const depth_run *run)
+{
+    const coded_lines from =
+        coded_lines_of(weight, scaling_of(desc, weight), rows->expert, of->first, run->first);
+    if (from.dtype == MOE_E2M1) {
+        mxfp4_stream(rows->rows, state->run_sums, &state->mxfp4, state->in, &from, of->count,
+                     run->count);
+        return;
+    }
+    for (int64_t line = 0; line < of->count; line++) {
+        decode_line(state->decoded, &from, line, run->count);
+        for (int i = 0; i < rows->rows; i++)
+            state->run_sums[i][line] = span_dot(state->in[i], state->decoded, run->count);
+    }
+}
+
+static void stream_part(few_state *state, const band *rows, const moe_tensor *weight,
+                        const part *of, const depth_run *run)
+{
+    const int along_depth = weight->stride[2] == 1;
+    weight_lines from = {host_at3(weight, rows->expert, of->first, run->first),
+                         weight->stride[along_depth ? 1 : 2] * moe_dtype_bytes(weight->dtype),
+                         along_depth ? of->count : run->count, along_depth ? run->count : of->count,
+                         0};
+    const int has_gaps = from.step != from.length * moe_dtype_bytes(weight->dtype);
+    from.ahead = has_gaps ? from.step : PREFETCHED_BYTES / count_streams(rows->rows);
+    if (weight->dtype == MOE_BF16)
+        stream_lines(rows->rows, MOE_BF16, along_depth, state->run_sums, state->in, &from);
+    else if (weight->dtype == MOE_F16)
+        stream_lines(rows->rows, MOE_F16, along_depth, state->run_sums, state->in, &from);
+    else
+        stream_lines(rows->rows, REAL, along_depth, state->run_sums, state->in, &from);
+}
+
+/* Whether each line of the weights is one step of depth. */
+static int lines_cross_depth(const moe_row_gemm_desc *desc)
+{
+    return !has_extra(desc, MOE_EXTRA_QUANTIZED) && desc->weight.stride[2] != 1 &&
+           (!desc->weight2.dtype || desc->weight2.stride[2] != 1);
+}
+
+static int64_t run_length(const moe_row_gemm_desc *desc)
+{
+    return lines_cross_depth(desc) ? RUN_LINES : FEW_DEPTH;
+}
+
+static int64_t count_runs(const moe_row_gemm_desc *desc)
+{
+    return moe_divide_up(desc->weight.shape[2], run_length(desc)) *
+           (has_extra(desc, MOE_EXTRA_JOIN_IN) ? 2 : 1);
+}
+
+static int64_t count_sums(const moe_row_gemm_desc *desc)
+{
+    return desc->weight.shape[1] * (has_extra(desc, MOE_EXTRA_JOIN_OUT) ? 2 : 1);
+}
+
+/* job->run_sums is [bands,tallest,runs,sums]. */
+static moe_real *kept_run(const row_job *job, int64_t band_index, int64_t row, int64_t run)
+{
+    return job->run_sums + ((band_index * job->tallest + row) * count_runs(job->desc) + run) *
+                               count_sums(job->desc);
+}
+
+/* A thread's next task often has the same inputs: one token's, whichever the expert. Runs that
+ * start at one address are equally long unless rows overlap, so only a row's only run is kept. */
+static void load_run_inputs(few_state *state, const row_job *job, const band *rows,
+                            const depth_run *run)
+{
+    const moe_row_gemm_desc *desc = job->desc;
+    const char *wanted[FEW_ROWS] = {0};
+    for (int i = 0; i < rows->rows; i++)
+        wanted[i] = input_of(job, rows->first + i, run->joined_first);
+    if (count_runs(desc) == 1 && memcmp(wanted, state->loaded, sizeof wanted) == 0)
+        return;
+    memcpy(state->loaded, wanted, sizeof wanted);
+    for (int i = 0; i < rows->rows; i++) {
+        widen(state->in[i], wanted[i], desc->in.dtype, 1, run->count);
+        span_zero(state->in[i] + run->count, 2 * (int64_t)LANES);
+    }
+    if (desc->weight.dtype == MOE_E2M1)
+        mxfp4_arrange_inputs(&state->mxfp4, state->in, rows->rows, run->count);
+}
+
+static few_state *begin_streaming(const row_job *job, const cpu_worker *worker)
+{
+    few_state *state = worker->buffer;
+    state->loaded[0] = NULL;
+    if (job->desc->weight.dtype == MOE_E2M1)
+        mxfp4_fill_tables(&state->mxfp4);
+    return state;
+}
+
+static void stream_tasks(const row_job *job, int64_t task_index, int64_t tasks, few_state *state)
+{
+    const moe_row_gemm_desc *desc = job->desc;
+    const row_task task = row_tasks_of(job, task_index, tasks);
+    const part *last = &task.part[task.parts - 1];
+    for (int i = 0; i < task.band.rows; i++)
+        span_zero(state->sums[i], last->column + last->count);
+    for (int64_t index = 0; index < count_runs(desc); index++) {
+        const depth_run run = depth_run_of(desc, index, run_length(desc));
+        if (!job->run_sums)
+            load_run_inputs(state, job, &task.band, &run);
+        for (const part *of = task.part; of <= last; of++) {
+            const moe_tensor *weight = run.in_second ? &desc->weight2 : of->weight;
+            if (has_extra(desc, MOE_EXTRA_QUANTIZED))
+                stream_coded(state, &task.band, desc, weight, of, &run);
+            else if (!job->run_sums)
+                stream_part(state, &task.band, weight, of, &run);
+            for (int i = 0; i < task.band.rows; i++) {
+                const moe_real *sums =
+                    job->run_sums
+                        ? kept_run(job, task_index / job->across, i, index) + of->joined_first
+                        : state->run_sums[i];
+                widen_add(state->sums[i] + of->column, 1, (const char *)sums, REAL, 1, of->count);
+            }
+        }
+    }
+    finish_rows(job, &task, state->sums[0], FEW_COLUMNS + LANES);
+}
+
+/* Tasks are narrow so that threads end together, and are joined so that streams are long. */
+static void few_rows_work(const void *argument, const cpu_worker *worker)
+{
+    const row_job *job = argument;
+    few_state *state = begin_streaming(job, worker);
+    const int64_t in_weight = job->across / separate_weights(job->desc);
+    const int64_t most = widest_task(job->desc, FEW_COLUMNS) / job->width;
+    for (int64_t first, count; (count = cpu_claim_several(worker, in_weight, most, &first));)
+        stream_tasks(job, first, count, state);
+}
+
+#endif

@@ -1,0 +1,70 @@
+/* What the decoding kernels for quantised weights share. They read the codes where they lie, once
+ * for every few rows of an expert. With more rows than that repays, core widens the weights. */
+#ifndef MOE_GPU_QUANT_GEMV_H
+#define MOE_GPU_QUANT_GEMV_H
+
+#include "backends/gpu/gemm/row_epilogue.h"
+#include "backends/gpu/quant/formats.h"
+
+namespace moe
+{
+
+constexpr int coded_tile_rows = 8;
+
+/* The most rows, on average, that an expert may have. */
+constexpr int most_coded_rows = 32;
+
+template <typename Format, typename T, typename Act>
+struct CodedRowGemm : RowGemm<T, Act> {
+    CodedWeight<Format> coded[2];
+
+    CodedRowGemm(const moe_launch *launch, const moe_row_gemm_desc &desc, int columns)
+        : RowGemm<T, Act>(launch, desc, coded_tile_rows, columns),
+          coded{{desc.scaling.is_transposed ? moe_tensor_transpose(desc.weight) : desc.weight,
+                 desc.scaling},
+                {desc.weight2, desc.scaling2}}
+    {
+    }
+
+    /* The line behind a tile's column, or its first if there is no such column. */
+    template <int Columns>
+    __device__ CodedLine<Format> line(const RowTile<coded_tile_rows, Columns> &tile, int c) const
+    {
+        int left;
+        tile.column(*this, c, &left);
+        c = left > 0 ? c : 0;
+        const int column = tile.column(*this, c, &left);
+        const bool joined = (this->extras & MOE_EXTRA_JOIN_OUT) && c >= Columns / 2;
+        const CodedWeight<Format> weight = joined ? coded[1] : coded[0];
+        return weight.line(tile.expert, column - (joined ? this->width / 2 : 0));
+    }
+};
+
+/* Each direction has only the extras that core asks of it, and the way back has one weight. None
+ * runs under MOE_BATCH_INVARIANT, as which kernel does, and so a token's bits, depends on the
+ * batch. */
+inline bool coded_tiles_can_run(const moe_row_gemm_desc &desc)
+{
+    constexpr uint32_t only_forward = MOE_EXTRA_ACTIVATION | MOE_EXTRA_BIAS | MOE_EXTRA_JOIN_OUT;
+    const uint32_t lacking =
+        MOE_EXTRA_JOIN_IN |
+        (desc.scaling.is_transposed ? only_forward : uint32_t(MOE_EXTRA_GRADIENT));
+    moe_row_gemm_desc plain = desc;
+    plain.head.extras &= ~uint32_t(MOE_EXTRA_QUANTIZED);
+    plain.weight.dtype = desc.in.dtype;
+    return (desc.head.extras & MOE_EXTRA_QUANTIZED) && !(desc.head.extras & lacking) &&
+           !(desc.head.flags & MOE_BATCH_INVARIANT) && size_of(desc.in.dtype) == 2 &&
+           tiles_accept(plain) &&
+           (!present(desc.weight2) ||
+            desc.scaling2.scales.stride[2] == desc.scaling.scales.stride[2]);
+}
+
+/* Whether they can run forward, and there are few enough rows that they should. */
+inline bool coded_tiles_accept(const moe_row_gemm_desc &desc)
+{
+    return coded_tiles_can_run(desc) && !desc.scaling.is_transposed &&
+           desc.map.rows <= int64_t(desc.map.experts) * most_coded_rows;
+}
+
+} // namespace moe
+#endif

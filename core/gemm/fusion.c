@@ -1,0 +1,188 @@
+/* The three forms of a GEMM: whole, without its epilogue, and plain. Core offers them to the driver
+ * in that order, and runs what is left over as separate kernels. A quantised weight that the driver
+ * takes in neither of the first two is widened, and the offers start again. */
+#include "core/quant/dequantise.h"
+#include "core/runtime/kernels.h"
+
+enum { EPILOGUES = MOE_EXTRA_ACTIVATION | MOE_EXTRA_GRADIENT };
+
+static bool may_fuse(const moe_call *call, uint32_t extras)
+{
+    const moe_fusion fusion = call->context.device->fusion;
+    return fusion == MOE_FUSE_ALL || !(fusion == MOE_FUSE_NOTHING ? extras : extras & EPILOGUES);
+}
+
+/* Launches the descriptor if the device fuses all of it. */
+static bool launch_whole(moe_call *call, const char *step, moe_op op, moe_desc *desc)
+{
+    if (desc->extras && !(may_fuse(call, desc->extras) && moe_call_accepts(call, op, desc)))
+        return false;
+    moe_call_launch(call, step, op, desc);
+    return true;
+}
+
+/* The descriptor as a driver sees it. */
+static moe_row_gemm_desc finished(moe_row_gemm_desc desc)
+{
+    uint32_t *extras = &desc.head.extras;
+    if (moe_present(&desc.map.ids)) {
+        *extras |= MOE_EXTRA_IDS;
+        desc.map.offsets = desc.map.row_to_slot = MOE_ABSENT;
+    }
+    desc.in_at = moe_simplest_place(&desc.map, desc.in_at);
+    desc.out_at = moe_simplest_place(&desc.map, desc.out_at);
+    if (desc.in_at != MOE_AT_ROW || desc.out_at != MOE_AT_ROW)
+        *extras |= MOE_EXTRA_PLACES;
+    if (moe_present(&desc.bias) || moe_present(&desc.bias2))
+        *extras |= MOE_EXTRA_BIAS;
+    if (moe_present(&desc.addend))
+        *extras |= MOE_EXTRA_ADDEND;
+    if (moe_present(&desc.scale))
+        *extras |= MOE_EXTRA_SCALE;
+    if (moe_is_quantised(&desc.weight))
+        *extras |= MOE_EXTRA_QUANTIZED;
+    return desc;
+}
+
+static int64_t product_width(const moe_row_gemm_desc *desc)
+{
+    return desc->weight.shape[1] * (desc->head.extras & MOE_EXTRA_JOIN_OUT ? 2 : 1);
+}
+
+static moe_row_gemm_desc without_epilogue(moe_row_gemm_desc desc, moe_tensor product)
+{
+    desc.head.extras &= ~(uint32_t)EPILOGUES;
+    desc.out = product;
+    desc.act = (moe_act){0};
+    desc.z = desc.scale = desc.scaled_a = desc.d_scale = MOE_ABSENT;
+    return desc;
+}
+
+/* The product stays in the real type until everything has been added, so it is rounded once. */
+static void run_plain(moe_call *call, const char *step, const moe_row_gemm_desc *desc)
+{
+    const moe_row_map *map = &desc->map;
+    const int64_t width = desc->weight.shape[1];
+    const int64_t depth = desc->weight.shape[2];
+    const moe_dtype real = moe_real_dtype(desc->in.dtype);
+    const bool join_in = desc->head.extras & MOE_EXTRA_JOIN_IN;
+    const moe_tensor in = moe_gather_rows(call, map, desc->in, desc->in_at, MOE_ABSENT);
+    const moe_tensor product = moe_take(call, real, map->rows, width);
+
+    for (int64_t part = 0; part * width < product_width(desc); part++) {
+        moe_row_gemm_desc plain = {.map = *map,
+                                   .in = moe_columns(in, 0, depth),
+                                   .weight = part ? desc->weight2 : desc->weight,
+                                   .out = product};
+        moe_call_launch(call, step, MOE_OP_ROW_GEMM, &plain.head);
+        if (join_in) {
+            plain.in = moe_columns(in, depth, depth);
+            plain.weight = desc->weight2;
+            plain.out = moe_take(call, real, map->rows, width);
+            moe_call_launch(call, step, MOE_OP_ROW_GEMM, &plain.head);
+            moe_gather(call, (moe_gather_desc){
+                                 .map = *map, .in = plain.out, .addend = product, .out = product});
+        }
+        moe_gather(call, (moe_gather_desc){.map = *map,
+                                           .out_at = desc->out_at,
+                                           .in = product,
+                                           .bias = part ? desc->bias2 : desc->bias,
+                                           .addend = moe_columns(desc->addend, part * width, width),
+                                           .scale = desc->scale,
+                                           .out = moe_columns(desc->out, part * width, width)});
+    }
+}
+
+static void run_product(moe_call *call, const char *step, moe_row_gemm_desc desc)
+{
+    const int64_t mark = call->top;
+    moe_row_gemm_desc whole = finished(desc);
+    if (!launch_whole(call, step, MOE_OP_ROW_GEMM, &whole.head))
+        run_plain(call, step, &desc);
+    call->top = mark;
+}
+
+static void run_split(moe_call *call, const char *step, const moe_row_gemm_desc *desc)
+{
+    const int64_t mark = call->top;
+    const bool is_forward = desc->head.extras & MOE_EXTRA_ACTIVATION;
+    const moe_tensor product =
+        is_forward && moe_present(&desc->z)
+            ? desc->z
+            : moe_take(call, desc->in.dtype, desc->map.rows, product_width(desc));
+    run_product(call, step, without_epilogue(*desc, product));
+
+    moe_row_map map = desc->map;
+    map.ids = MOE_ABSENT;
+    if (is_forward)
+        moe_activate(call, (moe_activation_desc){
+                               .map = map, .act = desc->act, .z = product, .a = desc->out});
+    else
+        moe_activate_grad(call, (moe_activation_grad_desc){.map = map,
+                                                           .act = desc->act,
+                                                           .z = desc->z,
+                                                           .d_a = product,
+                                                           .d_z = desc->out,
+                                                           .scaled_a = desc->scaled_a,
+                                                           .scale = desc->scale,
+                                                           .d_scale = desc->d_scale});
+    call->top = mark;
+}
+
+static bool is_taken(moe_call *call, moe_row_gemm_desc desc)
+{
+    desc = finished(desc);
+    return may_fuse(call, desc.head.extras) && moe_call_accepts(call, MOE_OP_ROW_GEMM, &desc.head);
+}
+
+bool moe_row_gemm_is_taken(moe_call *call, moe_row_gemm_desc desc)
+{
+    const moe_tensor product =
+        moe_tensor_2d(NULL, desc.in.dtype, desc.map.rows, product_width(&desc));
+    return is_taken(call, desc) ||
+           (desc.head.extras & EPILOGUES && is_taken(call, without_epilogue(desc, product)));
+}
+
+static void run_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
+{
+    if (!(desc.head.extras & EPILOGUES)) {
+        run_product(call, step, desc);
+        return;
+    }
+    moe_row_gemm_desc whole = finished(desc);
+    if (!launch_whole(call, step, MOE_OP_ROW_GEMM, &whole.head))
+        run_split(call, step, &desc);
+}
+
+void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
+{
+    if (desc.map.rows == 0)
+        return;
+    if (moe_is_quantised(&desc.weight) && !moe_row_gemm_is_taken(call, desc))
+        moe_widen_and_run(call, step, &desc, run_row_gemm);
+    else
+        run_row_gemm(call, step, desc);
+}
+
+void moe_reduce_gemm(moe_call *call, const char *step, moe_reduce_gemm_desc desc)
+{
+    if (desc.map.rows == 0) {
+        if (!desc.accumulate)
+            moe_fill(call, desc.out, 0);
+        return;
+    }
+    desc.left_at = moe_simplest_place(&desc.map, desc.left_at);
+    desc.right_at = moe_simplest_place(&desc.map, desc.right_at);
+    if (desc.left_at != MOE_AT_ROW || desc.right_at != MOE_AT_ROW)
+        desc.head.extras = MOE_EXTRA_PLACES;
+    if (launch_whole(call, step, MOE_OP_REDUCE_GEMM, &desc.head))
+        return;
+
+    const int64_t mark = call->top;
+    desc.left = moe_gather_rows(call, &desc.map, desc.left, desc.left_at, MOE_ABSENT);
+    desc.right = moe_gather_rows(call, &desc.map, desc.right, desc.right_at, MOE_ABSENT);
+    desc.left_at = desc.right_at = MOE_AT_ROW;
+    desc.head.extras = 0;
+    moe_call_launch(call, step, MOE_OP_REDUCE_GEMM, &desc.head);
+    call->top = mark;
+}

@@ -1,0 +1,171 @@
+#include "core/gemm/projection.h"
+
+#include "core/runtime/kernels.h"
+
+moe_projection moe_projection_inputs(moe_projection whole, int64_t first, int64_t count)
+{
+    const int64_t block = whole.block_in;
+    whole.weight = moe_narrow(whole.weight, 2, first, count);
+    whole.lora_a = moe_narrow(whole.lora_a, 2, first, count);
+    if (block)
+        whole.scales = moe_narrow(whole.scales, 2, first / block, moe_divide_up(count, block));
+    return whole;
+}
+
+static moe_scaling scaling_of(const moe_projection *projection)
+{
+    return (moe_scaling){projection->scales, projection->block_out, projection->block_in, 0, 0};
+}
+
+static bool has_weight(const moe_projection *projection)
+{
+    return projection && moe_present(&projection->weight);
+}
+
+static bool has_adapter(const moe_projection *projection)
+{
+    return projection && moe_present(&projection->lora_a);
+}
+
+moe_row_gemm_desc moe_projection_gemm(moe_row_gemm_desc desc, const moe_projection *first,
+                                      const moe_projection *second)
+{
+    desc.weight = first->weight;
+    desc.bias = first->bias;
+    desc.scaling = scaling_of(first);
+    if (has_weight(second)) {
+        desc.head.extras |= MOE_EXTRA_JOIN_OUT;
+        desc.weight2 = second->weight;
+        desc.bias2 = second->bias;
+        desc.scaling2 = scaling_of(second);
+    }
+    return desc;
+}
+
+/* Returns factor * in, a row of the adapter's rank for each row, on the workspace. */
+static moe_tensor to_rank(moe_call *call, const moe_row_map *map, moe_tensor in, moe_place in_at,
+                          moe_tensor factor)
+{
+    const moe_tensor out = moe_take(call, in.dtype, map->rows, factor.shape[1]);
+    moe_row_gemm(
+        call, "adapter in",
+        (moe_row_gemm_desc){.map = *map, .in_at = in_at, .in = in, .weight = factor, .out = out});
+    return out;
+}
+
+/* out = outer * (inner * in) + addend, for the rows and the input of `desc`. */
+static void adapt(moe_call *call, const moe_row_gemm_desc *desc, moe_tensor inner, moe_tensor outer,
+                  moe_tensor out)
+{
+    const int64_t mark = call->top;
+    const moe_tensor narrow = to_rank(call, &desc->map, desc->in, desc->in_at, inner);
+    moe_row_gemm(
+        call, "adapter out",
+        (moe_row_gemm_desc){
+            .map = desc->map, .in = narrow, .weight = outer, .addend = desc->addend, .out = out});
+    call->top = mark;
+}
+
+void moe_project(moe_call *call, const char *step, moe_row_gemm_desc desc,
+                 const moe_projection *first, const moe_projection *second)
+{
+    const int64_t mark = call->top;
+    if (has_adapter(first) || has_adapter(second)) {
+        const moe_projection *const parts[] = {first, second};
+        const int64_t count = has_weight(second) ? 2 : 1;
+        const int64_t width = first->weight.shape[1];
+        const moe_tensor addend = moe_take(call, desc.in.dtype, desc.map.rows, count * width);
+        for (int64_t i = 0; i < count; i++) {
+            const moe_tensor own = moe_columns(addend, i * width, width);
+            if (has_adapter(parts[i]))
+                adapt(call, &desc, parts[i]->lora_a, parts[i]->lora_b, own);
+            else
+                moe_fill(call, own, 0);
+        }
+        desc.addend = addend;
+    }
+    moe_row_gemm(call, step, moe_projection_gemm(desc, first, second));
+    call->top = mark;
+}
+
+void moe_project_back(moe_call *call, const char *step, moe_row_gemm_desc desc,
+                      const moe_projection *first, const moe_projection *second)
+{
+    const int64_t mark = call->top;
+    const moe_projection *const parts[] = {first, second};
+    const int64_t *shape = first->weight.shape;
+    for (int64_t i = 0; i < 2; i++) {
+        if (!has_adapter(parts[i]))
+            continue;
+        moe_row_gemm_desc own = desc;
+        own.in = moe_columns(desc.in, i * shape[1], shape[1]);
+        desc.addend = moe_take(call, desc.in.dtype, desc.map.rows, shape[2]);
+        adapt(call, &own, moe_tensor_transpose(parts[i]->lora_b),
+              moe_tensor_transpose(parts[i]->lora_a), desc.addend);
+    }
+    desc.weight = moe_tensor_transpose(first->weight);
+    desc.scaling = scaling_of(first);
+    if (has_weight(second)) {
+        desc.head.extras |= MOE_EXTRA_JOIN_IN;
+        desc.weight2 = moe_tensor_transpose(second->weight);
+        desc.scaling2 = scaling_of(second);
+    }
+    desc.scaling.is_transposed = desc.scaling2.is_transposed = moe_is_quantised(&desc.weight);
+    moe_row_gemm(call, step, desc);
+    call->top = mark;
+}
+
+void moe_projection_backward(moe_call *call, const char *const steps[2],
+                             const moe_projection *projection, const moe_projection_pass *pass,
+                             const moe_projection_grads *grads)
+{
+    const int64_t mark = call->top;
+    const moe_reduce_gemm_desc whole = {.map = pass->map,
+                                        .left_at = pass->d_out_at,
+                                        .right_at = pass->in_at,
+                                        .accumulate = grads->accumulate != 0,
+                                        .left = pass->d_out,
+                                        .right = pass->scaled_in,
+                                        .out = grads->d_weight};
+    if (moe_present(&grads->d_weight))
+        moe_reduce_gemm(call, steps[0], whole);
+
+    /* Each of an adapter's gradients is the weight's, with one side brought down to its rank. */
+    if (moe_present(&grads->d_lora_a)) {
+        moe_reduce_gemm_desc desc = whole;
+        desc.left = to_rank(call, &pass->map, pass->d_out, pass->d_out_at,
+                            moe_tensor_transpose(projection->lora_b));
+        desc.left_at = MOE_AT_ROW;
+        desc.out = grads->d_lora_a;
+        moe_reduce_gemm(call, "d_lora_a", desc);
+        call->top = mark;
+    }
+    if (moe_present(&grads->d_lora_b)) {
+        moe_reduce_gemm_desc desc = whole;
+        desc.right = to_rank(call, &pass->map, pass->scaled_in, pass->in_at, projection->lora_a);
+        desc.right_at = MOE_AT_ROW;
+        desc.out = grads->d_lora_b;
+        moe_reduce_gemm(call, "d_lora_b", desc);
+        call->top = mark;
+    }
+    if (moe_present(&grads->d_bias))
+        moe_column_sum(call, steps[1],
+                       (moe_column_sum_desc){.map = pass->map,
+                                             .in_at = pass->d_out_at,
+                                             .accumulate = grads->accumulate != 0,
+                                             .in = pass->d_out,
+                                             .scale = pass->scale,
+                                             .out = grads->d_bias});
+}
+
+void moe_projection_add_bias_dot(moe_call *call, const moe_projection_pass *pass, moe_tensor bias,
+                                 moe_tensor partial, moe_tensor d_scale)
+{
+    moe_row_dot(call, (moe_row_dot_desc){.map = pass->map,
+                                         .left_at = pass->d_out_at,
+                                         .right_at = MOE_AT_EXPERT,
+                                         .left = pass->d_out,
+                                         .right = bias,
+                                         .addend = partial,
+                                         .out = d_scale});
+}

@@ -1,0 +1,175 @@
+/* Choosing and opening a device. */
+#include "core/runtime/device.h"
+
+#include "core/runtime/error.h"
+#include "core/runtime/registry.h"
+#include "core/runtime/slots.h"
+#include "core/runtime/structs.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const char *environment(const char *name)
+{
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+/* The first of the comma-separated `tiers` that the comma-separated `wanted` names, or NULL. */
+static char *find_tier(char *tiers, const char *wanted)
+{
+    for (char *tier = tiers; *tier; tier += strspn(tier, ",")) {
+        const size_t length = strcspn(tier, ",");
+        for (const char *name = wanted; *name; name += strspn(name, ",")) {
+            if (strcspn(name, ",") == length && strncmp(name, tier, length) == 0)
+                return tier;
+            name += strcspn(name, ",");
+        }
+        tier += length;
+    }
+    return NULL;
+}
+
+/* MOE_KERNELS speaks to every backend at once, so a tier that this one lacks is no error there. */
+static moe_status cap_tiers(moe_device_info *info, const char *option)
+{
+    const char *wanted = option ? option : environment("MOE_KERNELS");
+    const char *tier = wanted ? find_tier(info->tiers, wanted) : NULL;
+    if (tier)
+        memmove(info->tiers, tier, strlen(tier) + 1);
+    else if (option)
+        return moe_fail(MOE_ERROR_UNAVAILABLE, "options.tier: %s has %s, not \"%s\"", info->backend,
+                        info->tiers, option);
+    return MOE_OK;
+}
+
+static moe_status unavailable(const char *backend, const moe_message *why)
+{
+    return moe_fail(MOE_ERROR_UNAVAILABLE, "backend \"%s\": %s", backend, why->text);
+}
+
+/* Fills in the driver and the description, without opening anything. */
+static moe_status identify(moe_device *device, const char *backend, int32_t index, void *native)
+{
+    moe_message why = {{0}};
+    int32_t count = 0;
+    if (!moe_driver_find(backend, &device->driver, &why) ||
+        device->driver.count(native, &count, &why) != MOE_OK)
+        return unavailable(backend, &why);
+    if (index >= count)
+        return moe_fail(MOE_ERROR_UNAVAILABLE, "backend \"%s\": no device %d, as it has only %d",
+                        backend, index, count);
+    device->info = (moe_device_info){.size = sizeof device->info};
+    if (device->driver.describe(native, index, &device->info, &why) != MOE_OK)
+        return unavailable(backend, &why);
+    device->info.index = index;
+    (void)snprintf(device->info.backend, sizeof device->info.backend, "%s", backend);
+    return MOE_OK;
+}
+
+static moe_status start(moe_device *device, const moe_device_options *options)
+{
+    moe_status status = cap_tiers(&device->info, options->tier);
+    if (status != MOE_OK)
+        return status;
+    char tier[sizeof device->info.tiers];
+    (void)snprintf(tier, sizeof tier, "%.*s", (int)strcspn(device->info.tiers, ","),
+                   device->info.tiers);
+    const moe_open_args args = {device->info.index, device->log, tier, options->native_context,
+                                &device->info};
+    moe_message why = {{0}};
+    status = device->driver.open(&args, &device->state, &why);
+    if (status != MOE_OK)
+        return moe_fail(status, "backend \"%s\": %s", device->info.backend, why.text);
+    return MOE_OK;
+}
+
+static moe_status start_named(moe_device *device, const char *name,
+                              const moe_device_options *options)
+{
+    const size_t length = strcspn(name, ":");
+    const char *digits = name[length] ? name + length + 1 : "0";
+    const size_t places = strspn(digits, "0123456789");
+    if (length == 0 || length >= MOE_NAME_BYTES || places == 0 || places > 6 || digits[places])
+        return moe_fail(MOE_ERROR_INVALID,
+                        "backend \"%.64s\": expected a name such as \"cpu\" or \"cuda:1\"", name);
+    char backend[MOE_NAME_BYTES] = {0};
+    memcpy(backend, name, length);
+    const moe_status status =
+        identify(device, backend, (int32_t)strtol(digits, NULL, 10), options->native_context);
+    return status == MOE_OK ? start(device, options) : status;
+}
+
+/* The first GPU that opens. OpenCL's CPU devices would only be slower than our own driver. */
+static moe_status start_best(moe_device *device, const moe_device_options *options)
+{
+    for (const char *const *name = moe_own_backends; *name; name++)
+        for (int32_t i = 0; identify(device, *name, i, NULL) == MOE_OK; i++)
+            if (device->info.is_gpu && start(device, options) == MOE_OK)
+                return MOE_OK;
+    return start_named(device, "cpu", options);
+}
+
+static moe_status open_device(const char *name, const moe_device_options *options,
+                              moe_device **result)
+{
+    moe_device *device = calloc(1, sizeof *device);
+    if (!device)
+        return moe_fail(MOE_ERROR_MEMORY, "out of host memory");
+    const char *log = environment("MOE_LOG");
+    device->log = log && strcmp(log, "0") != 0;
+    device->fusion = options->fusion;
+    const moe_status status =
+        name ? start_named(device, name, options) : start_best(device, options);
+    if (status == MOE_OK)
+        *result = device;
+    else
+        free(device);
+    return status;
+}
+
+moe_status moe_device_open(const char *name, const moe_device_options *options, moe_device **device)
+{
+    if (!device)
+        return moe_fail(MOE_ERROR_INVALID, "device: missing");
+    *device = NULL;
+    moe_device_options own;
+    moe_status status = moe_struct_read("options", &own, sizeof own, options);
+    if (status != MOE_OK)
+        return status;
+    if (own.fusion < MOE_FUSE_ALL || own.fusion > MOE_FUSE_NOTHING)
+        return moe_fail(MOE_ERROR_INVALID, "options.fusion: unknown value %d", own.fusion);
+    if (own.reserved)
+        return moe_fail(MOE_ERROR_INVALID, "options.reserved: expected 0, got %d", own.reserved);
+    name = name ? name : environment("MOE_BACKEND");
+    if (own.native_context && !name)
+        return moe_fail(MOE_ERROR_INVALID, "options.native_context: needs a backend's name");
+
+    status = open_device(name, &own, device);
+    for (moe_op op = 0; *device && status == MOE_OK && op < MOE_OP_COUNT && !(*device)->host; op++)
+        if (!moe_op_filled(&(*device)->driver, op))
+            status = open_device("cpu", &(moe_device_options){0}, &(*device)->host);
+    if (status != MOE_OK) {
+        moe_device_close(*device);
+        *device = NULL;
+    }
+    return status;
+}
+
+void moe_device_close(moe_device *device)
+{
+    while (device) {
+        moe_device *host = device->host;
+        device->driver.close(device->state);
+        free(device);
+        device = host;
+    }
+}
+
+moe_status moe_device_describe(const moe_device *device, moe_device_info *info)
+{
+    if (!device)
+        return moe_fail(MOE_ERROR_INVALID, "device: missing");
+    return moe_struct_write("info", info, &device->info, sizeof device->info);
+}

@@ -1,0 +1,18 @@
+/* The calling thread's error text. */
+#ifndef MOE_CORE_RUNTIME_ERROR_H
+#define MOE_CORE_RUNTIME_ERROR_H
+
+#include <moe/moe.h>
+
+#include <stdarg.h>
+
+#if defined(__GNUC__)
+#define MOE_PRINTF(string, first) __attribute__((format(printf, string, first)))
+#else
+#define MOE_PRINTF(string, first)
+#endif
+
+/* Sets the text and returns `status`. */
+moe_status moe_fail(moe_status status, const char *format, ...) MOE_PRINTF(2, 3);
+
+#endif

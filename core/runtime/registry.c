@@ -1,0 +1,235 @@
+/* The list of backends. A module is sought in MOE_DRIVER_PATH and then beside the library, never in
+ * the working directory, and stays loaded for the life of the process. */
+#define _GNU_SOURCE /* NOLINT: dladdr */
+#include "core/runtime/registry.h"
+
+#include "core/runtime/error.h"
+#include "core/runtime/structs.h"
+
+#include <dirent.h>
+#include <dlfcn.h>
+#include <limits.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MOST_BACKENDS = 64 };
+
+static const char module_prefix[] = "libmoe_";
+static const char module_suffix[] = ".so";
+
+const char *const moe_own_backends[] = {"cuda", "hip", "corex", "opencl", "cpu", NULL};
+
+typedef struct backend {
+    char name[MOE_NAME_BYTES];
+    const moe_driver *driver; /* null until it is loaded or registered */
+} backend;
+
+/* Entries are only ever added, so an index keeps its meaning. */
+static backend backends[MOST_BACKENDS];
+static int32_t backend_count;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static char library_folder[PATH_MAX];
+
+/* Runs at load time because the loader may hold a path relative to that moment's directory. */
+__attribute__((constructor)) static void find_library_folder(void)
+{
+    Dl_info info;
+    char *slash = NULL;
+    if (dladdr(module_prefix, &info) && info.dli_fname && strchr(info.dli_fname, '/') &&
+        realpath(info.dli_fname, library_folder))
+        slash = strrchr(library_folder, '/');
+    *(slash ? slash : library_folder) = '\0';
+}
+
+static bool is_valid_name(const char *name, size_t length)
+{
+    return length > 0 && length < MOE_NAME_BYTES &&
+           strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789_") >= length;
+}
+
+static backend *find_entry(const char *name)
+{
+    for (int32_t i = 0; i < backend_count; i++)
+        if (strcmp(backends[i].name, name) == 0)
+            return &backends[i];
+    return NULL;
+}
+
+static backend *add_entry(const char *name)
+{
+    backend *entry = find_entry(name);
+    if (!entry && backend_count < MOST_BACKENDS) {
+        entry = &backends[backend_count++];
+        (void)snprintf(entry->name, sizeof entry->name, "%s", name);
+    }
+    return entry;
+}
+
+static void lock_backends(void)
+{
+    pthread_mutex_lock(&lock);
+    if (backend_count > 0)
+        return;
+    for (const char *const *name = moe_own_backends; *name; name++)
+        add_entry(*name);
+    find_entry("cpu")->driver = &moe_driver_cpu_v1;
+}
+
+/* Steps through the folders to search. `*rest` starts as driver_path() and ends as NULL. */
+static bool next_folder(const char **rest, char folder[PATH_MAX])
+{
+    if (!*rest)
+        return false;
+    const char *start = *rest + strspn(*rest, ":");
+    const size_t length = strcspn(start, ":");
+    *rest = length ? start + length : NULL;
+    if (length)
+        (void)snprintf(folder, PATH_MAX, "%.*s", (int)length, start);
+    else
+        memcpy(folder, library_folder, PATH_MAX);
+    return folder[0] != '\0';
+}
+
+static const char *driver_path(void)
+{
+    const char *path = getenv("MOE_DRIVER_PATH");
+    return path ? path : "";
+}
+
+static void add_modules_in(const char *folder)
+{
+    struct dirent **files = NULL;
+    const int count = scandir(folder, &files, NULL, alphasort);
+    for (int i = 0; i < count; i++) {
+        char *file = files[i]->d_name;
+        char *suffix = strrchr(file, '.');
+        char *name = file + strlen(module_prefix);
+        if (strncmp(file, module_prefix, strlen(module_prefix)) == 0 && suffix &&
+            strcmp(suffix, module_suffix) == 0 && is_valid_name(name, (size_t)(suffix - name))) {
+            *suffix = '\0';
+            add_entry(name);
+        }
+        free(files[i]);
+    }
+    free((void *)files);
+}
+
+static void add_modules(void)
+{
+    char folder[PATH_MAX];
+    for (const char *rest = driver_path(); next_folder(&rest, folder);)
+        add_modules_in(folder);
+}
+
+static bool has_required_slots(const moe_driver *d)
+{
+    return d->size >= offsetof(moe_driver, can_address) && d->name && d->count && d->describe &&
+           d->open && d->close && d->allocate && d->free && d->upload && d->download &&
+           d->synchronize && d->query && d->row_gemm && d->reduce_gemm;
+}
+
+static const moe_driver *open_module(const char *path, const char *name, moe_message *why)
+{
+    char symbol[MOE_NAME_BYTES + 16];
+    (void)snprintf(symbol, sizeof symbol, "moe_driver_%s_v1", name);
+    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    const moe_driver *driver = module ? dlsym(module, symbol) : NULL;
+    if (driver && has_required_slots(driver))
+        return driver;
+    (void)snprintf(why->text, sizeof why->text, "its driver did not load: %s",
+                   driver ? "a required slot is empty" : dlerror());
+    if (module)
+        dlclose(module);
+    return NULL;
+}
+
+static const moe_driver *load_module(const char *name, moe_message *why)
+{
+    char folder[PATH_MAX];
+    char path[PATH_MAX + 2 * MOE_NAME_BYTES];
+    for (const char *rest = driver_path(); next_folder(&rest, folder);) {
+        (void)snprintf(path, sizeof path, "%s/%s%s%s", folder, module_prefix, name, module_suffix);
+        if (access(path, F_OK) == 0)
+            return open_module(path, name, why);
+    }
+    (void)snprintf(why->text, sizeof why->text,
+                   "its driver is not built: no %s%s%s in MOE_DRIVER_PATH or beside the library",
+                   module_prefix, name, module_suffix);
+    return NULL;
+}
+
+static void say_unknown(moe_message *why)
+{
+    size_t used = (size_t)snprintf(why->text, sizeof why->text, "unknown; the backends are");
+    for (int32_t i = 0; i < backend_count && used < sizeof why->text; i++)
+        used += (size_t)snprintf(why->text + used, sizeof why->text - used, "%s %s", i ? "," : "",
+                                 backends[i].name);
+}
+
+bool moe_driver_find(const char *name, moe_driver *driver, moe_message *why)
+{
+    lock_backends();
+    if (!find_entry(name))
+        add_modules();
+    backend *entry = find_entry(name);
+    if (!entry)
+        say_unknown(why);
+    else if (!entry->driver)
+        entry->driver = load_module(name, why);
+    const moe_driver *found = entry ? entry->driver : NULL;
+    pthread_mutex_unlock(&lock);
+
+    memset(driver, 0, sizeof *driver);
+    if (found)
+        memcpy(driver, found, found->size < sizeof *driver ? found->size : sizeof *driver);
+    return found != NULL;
+}
+
+moe_status moe_driver_register(const moe_driver *driver)
+{
+    if (!driver || !has_required_slots(driver))
+        return moe_fail(MOE_ERROR_INVALID, "driver: missing, or a required slot is empty");
+    if (!is_valid_name(driver->name, strlen(driver->name)))
+        return moe_fail(MOE_ERROR_INVALID,
+                        "driver.name: expected up to %zu of a-z, 0-9 and _, got \"%s\"",
+                        MOE_NAME_BYTES - 1, driver->name);
+    lock_backends();
+    backend *entry = add_entry(driver->name);
+    if (entry && !entry->driver)
+        entry->driver = driver;
+    const bool added = entry && entry->driver == driver;
+    pthread_mutex_unlock(&lock);
+    if (!added)
+        return moe_fail(MOE_ERROR_INVALID, "driver.name: %s \"%s\"",
+                        entry ? "another driver is already called" : "no room for", driver->name);
+    return MOE_OK;
+}
+
+int32_t moe_backend_count(void)
+{
+    lock_backends();
+    add_modules();
+    const int32_t count = backend_count;
+    pthread_mutex_unlock(&lock);
+    return count;
+}
+
+moe_status moe_backend_describe(int32_t index, moe_backend_info *info)
+{
+    const int32_t count = moe_backend_count();
+    if (index < 0 || index >= count)
+        return moe_fail(MOE_ERROR_INVALID, "index: expected 0 to %d, got %d", count - 1, index);
+    moe_backend_info own = {0};
+    moe_driver driver;
+    moe_message why = {{0}};
+    int32_t devices = 0;
+    memcpy(own.name, backends[index].name, sizeof own.name);
+    if (moe_driver_find(own.name, &driver, &why) && driver.count(NULL, &devices, &why) == MOE_OK)
+        own.devices = devices;
+    else
+        memcpy(own.reason, why.text, sizeof own.reason);
+    return moe_struct_write("info", info, &own, sizeof own);
+}

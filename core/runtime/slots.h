@@ -1,0 +1,16 @@
+/* The vtable's kernel slots, by number. */
+#ifndef MOE_CORE_RUNTIME_SLOTS_H
+#define MOE_CORE_RUNTIME_SLOTS_H
+
+#include <moe/driver.h>
+
+#include <stdbool.h>
+
+enum { MOE_OP_COUNT = MOE_OP_HOMES + 1 };
+
+bool moe_op_filled(const moe_driver *driver, moe_op op);
+
+/* `desc` is the descriptor that `op` takes. */
+moe_status moe_op_run(const moe_driver *driver, moe_op op, moe_launch *launch, const void *desc);
+
+#endif
