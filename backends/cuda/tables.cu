@@ -8,8 +8,8 @@ namespace moe
 const RowGemmKernel *const *port_row_gemms()
 {
     static const RowGemmKernel *const table[] = {
-        &sm90::coded_row_gemm, &sm80::coded_decode, &sm80::decode, &sm90::row_gemm,
-        &sm90::split_row_gemm, &sm80::row_gemm,     nullptr,
+        &sm90::quant_row_gemm, &sm80::quant_gemv, &sm80::gemv, &sm90::row_gemm,
+        &sm90::fp32_row_gemm,  &sm80::row_gemm,   nullptr,
     };
     return table;
 }
@@ -18,7 +18,7 @@ const ReduceGemmKernel *const *port_reduce_gemms()
 {
     static const ReduceGemmKernel *const table[] = {
         &sm90::reduce_gemm,
-        &sm90::split_reduce_gemm,
+        &sm90::fp32_reduce_gemm,
         &sm80::reduce_gemm,
         nullptr,
     };

@@ -193,7 +193,7 @@ moe_answer answer_for(const Device &device, moe_op op, const moe_desc *desc)
     case MOE_OP_FILL:
         return {"portable/fill", 0};
     case MOE_OP_WIDEN:
-        return {"portable/widen", 0};
+        return {"portable/dequantise", 0};
     case MOE_OP_HOMES:
         return {"portable/homes", 0};
     default:
@@ -257,7 +257,7 @@ extern "C" MOE_API const moe_driver MOE_PORT_DRIVER = {
     moe::slot<moe::activation>,
     moe::slot<moe::activation_grad>,
     moe::slot<moe::fill>,
-    moe::slot<moe::widen_weights>,
+    moe::slot<moe::dequantise_weights>,
     moe::slot<moe::homes>,
 };
 #endif

@@ -38,7 +38,7 @@ moe_status homes(moe_launch *launch, const moe_homes_desc &desc);
 moe_status gather(moe_launch *launch, const moe_gather_desc &desc);
 moe_status dispatch(moe_launch *launch, const moe_dispatch_desc &desc);
 moe_status fill(moe_launch *launch, const moe_fill_desc &desc);
-moe_status widen_weights(moe_launch *launch, const moe_widen_desc &desc);
+moe_status dequantise_weights(moe_launch *launch, const moe_widen_desc &desc);
 
 moe_status combine(moe_launch *launch, const moe_combine_desc &desc);
 int64_t combine_grad_scratch(const moe_combine_grad_desc &desc);

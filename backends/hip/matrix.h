@@ -81,7 +81,7 @@ struct WmmaShape {
     static constexpr int warps_down = 2, warps_across = 2, staged_rows = 64;
 };
 
-struct Decoding {
+struct GemvShape {
     static constexpr int rows = 32, columns = 64, depth = 128, stages = 2;
     static constexpr int warps_down = 1, warps_across = 4, staged_rows = 32;
 };

@@ -8,19 +8,19 @@ namespace moe
 namespace
 {
 
-using MfmaTier = MatrixTier<amd::Mfma<amd::MfmaIsa>, amd::MfmaShape, amd::Decoding>;
-using WmmaTier = MatrixTier<amd::Wmma<amd::WmmaIsa>, amd::WmmaShape, amd::Decoding>;
+using MfmaTier = MatrixTier<amd::Mfma<amd::MfmaIsa>, amd::MfmaShape, amd::GemvShape>;
+using WmmaTier = MatrixTier<amd::Wmma<amd::WmmaIsa>, amd::WmmaShape, amd::GemvShape>;
 
 const MfmaTier &mfma()
 {
-    static constexpr MfmaTier tier(port::tier_mfma, "mfma/decode", "mfma/row_gemm",
+    static constexpr MfmaTier tier(port::tier_mfma, "mfma/gemv", "mfma/row_gemm",
                                    "mfma/reduce_gemm");
     return tier;
 }
 
 const WmmaTier &wmma()
 {
-    static constexpr WmmaTier tier(port::tier_wmma, "wmma/decode", "wmma/row_gemm",
+    static constexpr WmmaTier tier(port::tier_wmma, "wmma/gemv", "wmma/row_gemm",
                                    "wmma/reduce_gemm");
     return tier;
 }
@@ -29,7 +29,7 @@ const WmmaTier &wmma()
 
 const RowGemmKernel *const *port_row_gemms()
 {
-    static const RowGemmKernel *const table[] = {&mfma().decode, &mfma().row_gemm, &wmma().decode,
+    static const RowGemmKernel *const table[] = {&mfma().gemv, &mfma().row_gemm, &wmma().gemv,
                                                  &wmma().row_gemm, nullptr};
     return table;
 }

@@ -2,7 +2,7 @@
 #include "backends/opencl/slots.h"
 
 /* A decoding kernel reads the weight again for each row, so it is for experts with about one. */
-enum { DECODE_ROWS = 4 };
+enum { GEMV_ROWS = 4 };
 
 /* Whether a kernel can read aligned quads along one dimension. */
 static bool in_quads(const moe_tensor *t, int along)
@@ -24,10 +24,10 @@ static int32_t tile_for(const job *j, moe_dtype dtype, int64_t experts, int64_t 
     return large ? 128 : 64;
 }
 
-static bool decodes(const moe_row_gemm_desc *desc)
+static bool is_gemv(const moe_row_gemm_desc *desc)
 {
     return !(desc->head.flags & MOE_BATCH_INVARIANT) &&
-           desc->map.rows <= lesser(MOE_MAX_IDS, DECODE_ROWS * (int64_t)desc->map.experts);
+           desc->map.rows <= lesser(MOE_MAX_IDS, GEMV_ROWS * (int64_t)desc->map.experts);
 }
 
 /* The product with one weight, which makes the columns from `first` on. */
@@ -40,13 +40,13 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
     const moe_tensor out = moe_columns(desc->out, first, width);
     const bool along_depth = weight->stride[2] == 1 || weight->stride[1] != 1;
     variant program = {"gemv", desc->in.dtype, 0};
-    const char *name = along_depth ? "decode_along" : "decode_across";
+    const char *name = along_depth ? "gemv_along" : "gemv_across";
     int64_t groups = map->rows * moe_divide_up(width, along_depth ? ALONG_COLUMNS : ACROSS_COLUMNS);
-    const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTIZED;
-    if (is_coded) {
+    const bool is_quantised = desc->head.extras & MOE_EXTRA_QUANTIZED;
+    if (is_quantised) {
         program.source = "quantised";
-        name = "decode_quantised";
-    } else if (!decodes(desc)) {
+        name = "quant_gemv";
+    } else if (!is_gemv(desc)) {
         name = program.source = "row_gemm";
         program.tile = tile_for(j, desc->in.dtype, map->experts, map->rows / map->experts, width);
         groups = (map->rows / program.tile + map->experts) * moe_divide_up(width, program.tile);
@@ -54,21 +54,21 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
     LAUNCH(j, program, name, groups, MAP(*map), TENSOR(map->ids), TENSOR(desc->in), TENSOR(*weight),
            TENSOR(*biases), TENSOR(addend), TENSOR(desc->scale), TENSOR(out), INT(desc->in_at),
            INT(desc->out_at), INT(along_depth),
-           INT(in_quads(&desc->in, 1) && (is_coded || in_quads(weight, along_depth ? 2 : 1))),
-           is_coded ? TENSOR(scaling->scales) : (argument){0}, INT(scaling->block_out),
+           INT(in_quads(&desc->in, 1) && (is_quantised || in_quads(weight, along_depth ? 2 : 1))),
+           is_quantised ? TENSOR(scaling->scales) : (argument){0}, INT(scaling->block_out),
            INT(scaling->block_in));
 }
 
 void row_gemm(job *j, const moe_row_gemm_desc *desc)
 {
-    const bool is_coded = desc->head.extras & MOE_EXTRA_QUANTIZED;
-    if ((is_coded ? desc->scaling.is_transposed : desc->weight.dtype != desc->in.dtype) ||
-        (desc->head.extras & (MOE_EXTRA_IDS | MOE_EXTRA_QUANTIZED) && !decodes(desc))) {
+    const bool is_quantised = desc->head.extras & MOE_EXTRA_QUANTIZED;
+    if ((is_quantised ? desc->scaling.is_transposed : desc->weight.dtype != desc->in.dtype) ||
+        (desc->head.extras & (MOE_EXTRA_IDS | MOE_EXTRA_QUANTIZED) && !is_gemv(desc))) {
         j->answer.kernel = NULL;
         return;
     }
-    if (decodes(desc))
-        j->answer.kernel = is_coded ? "portable/decode_quantised" : "portable/decode";
+    if (is_gemv(desc))
+        j->answer.kernel = is_quantised ? "portable/quant_gemv" : "portable/gemv";
     row_product(j, desc, &desc->weight, &desc->bias, &desc->scaling, 0);
     if (desc->head.extras & MOE_EXTRA_JOIN_OUT)
         row_product(j, desc, &desc->weight2, &desc->bias2, &desc->scaling2, desc->weight.shape[1]);
@@ -78,23 +78,23 @@ void widen(job *j, const moe_widen_desc *desc)
 {
     const variant program = {"quantised", desc->out.dtype, 0};
     const moe_scaling *scaling = &desc->scaling;
-    LAUNCH(j, program, "widen_weights", desc->out.shape[0] * desc->out.shape[1], MAP(desc->map),
-           TENSOR(desc->weight), TENSOR(scaling->scales), INT(scaling->block_out),
+    LAUNCH(j, program, "dequantise_weights", desc->out.shape[0] * desc->out.shape[1],
+           MAP(desc->map), TENSOR(desc->weight), TENSOR(scaling->scales), INT(scaling->block_out),
            INT(scaling->block_in), TENSOR(desc->out), INT(desc->out.shape[1]));
 }
 
 void reduce_gemm(job *j, const moe_reduce_gemm_desc *desc)
 {
     /* The kernel's stores are neighbours along its right operand. */
-    const bool turned = desc->out.stride[1] < desc->out.stride[2];
-    const moe_tensor out = turned ? moe_tensor_transpose(desc->out) : desc->out;
+    const bool transposed = desc->out.stride[1] < desc->out.stride[2];
+    const moe_tensor out = transposed ? moe_tensor_transpose(desc->out) : desc->out;
     const int32_t tile = tile_for(j, desc->left.dtype, out.shape[0], out.shape[1], out.shape[2]);
     const variant program = {"reduce_gemm", desc->left.dtype, tile};
     LAUNCH(j, program, "reduce_gemm",
            out.shape[0] * moe_divide_up(out.shape[1], tile) * moe_divide_up(out.shape[2], tile),
-           MAP(desc->map), TENSOR(*(turned ? &desc->right : &desc->left)),
-           TENSOR(*(turned ? &desc->left : &desc->right)), TENSOR(out),
-           INT(turned ? desc->right_at : desc->left_at),
-           INT(turned ? desc->left_at : desc->right_at), INT(desc->accumulate),
+           MAP(desc->map), TENSOR(*(transposed ? &desc->right : &desc->left)),
+           TENSOR(*(transposed ? &desc->left : &desc->right)), TENSOR(out),
+           INT(transposed ? desc->right_at : desc->left_at),
+           INT(transposed ? desc->left_at : desc->right_at), INT(desc->accumulate),
            INT(in_quads(&desc->left, 1) && in_quads(&desc->right, 1)));
 }

@@ -102,7 +102,7 @@ static void run_product(moe_call *call, const char *step, moe_row_gemm_desc desc
     call->top = mark;
 }
 
-static void run_split(moe_call *call, const char *step, const moe_row_gemm_desc *desc)
+static void run_unfused(moe_call *call, const char *step, const moe_row_gemm_desc *desc)
 {
     const int64_t mark = call->top;
     const bool is_forward = desc->head.extras & MOE_EXTRA_ACTIVATION;
@@ -151,7 +151,7 @@ static void run_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc des
     }
     moe_row_gemm_desc whole = finished(desc);
     if (!launch_whole(call, step, MOE_OP_ROW_GEMM, &whole.head))
-        run_split(call, step, &desc);
+        run_unfused(call, step, &desc);
 }
 
 void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
@@ -159,7 +159,7 @@ void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
     if (desc.map.rows == 0)
         return;
     if (moe_is_quantised(&desc.weight) && !moe_row_gemm_is_taken(call, desc))
-        moe_widen_and_run(call, step, &desc, run_row_gemm);
+        moe_dequantise_and_run(call, step, &desc, run_row_gemm);
     else
         run_row_gemm(call, step, desc);
 }

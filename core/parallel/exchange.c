@@ -13,13 +13,14 @@ moe_status moe_exchange_open(moe_peers *peers, moe_exchange **exchange)
     const int32_t ranks = peers->transport.ranks;
     moe_exchange *made = calloc(1, sizeof *made);
     *exchange = NULL;
-    if (!made || !moe_split_allocate(&made->to, ranks) || !moe_split_allocate(&made->from, ranks)) {
+    if (!made || !moe_counts_allocate(&made->to, ranks) ||
+        !moe_counts_allocate(&made->from, ranks)) {
         moe_exchange_close(made);
         return moe_fail(MOE_ERROR_MEMORY, "out of host memory");
     }
     made->peers = peers;
-    moe_split_evenly(made->to, ranks, peers->agreed.rows_per_peer);
-    moe_split_evenly(made->from, ranks, peers->agreed.rows_per_peer);
+    moe_counts_evenly(made->to, ranks, peers->agreed.rows_per_peer);
+    moe_counts_evenly(made->from, ranks, peers->agreed.rows_per_peer);
     *exchange = made;
     return MOE_OK;
 }
@@ -138,6 +139,6 @@ moe_status moe_exchange_plan(moe_exchange *exchange, const moe_context *context,
     if (status == MOE_OK)
         moe_peers_read_rows(peers, exchange->to, exchange->from);
     else
-        moe_split_evenly(exchange->from, peers->transport.ranks, 0);
+        moe_counts_evenly(exchange->from, peers->transport.ranks, 0);
     return status;
 }

@@ -21,8 +21,8 @@ struct moe_exchange {
     moe_peers *peers;
     moe_exchange_state state;
     int64_t tokens;
-    moe_split to;
-    moe_split from;
+    moe_counts to;
+    moe_counts from;
 };
 
 typedef struct moe_saved_plan {

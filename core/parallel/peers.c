@@ -80,7 +80,7 @@ moe_status moe_peers_confer(moe_peers *peers, void *stream, moe_status own)
     return status;
 }
 
-void moe_peers_read_rows(const moe_peers *peers, moe_split to, moe_split from)
+void moe_peers_read_rows(const moe_peers *peers, moe_counts to, moe_counts from)
 {
     for (int32_t rank = 0; rank < peers->transport.ranks; rank++) {
         to.counts[rank] = peers->host_notes[(size_t)rank * NOTE_WORDS + NOTE_ROWS];
@@ -159,9 +159,9 @@ static moe_status make_notes(moe_peers *peers)
 {
     const int32_t ranks = peers->transport.ranks;
     peers->host_notes = malloc(2 * (size_t)notes_bytes(peers));
-    if (!peers->host_notes || !moe_split_allocate(&peers->one_each, ranks))
+    if (!peers->host_notes || !moe_counts_allocate(&peers->one_each, ranks))
         return moe_fail(MOE_ERROR_MEMORY, "out of host memory");
-    moe_split_evenly(peers->one_each, ranks, 1);
+    moe_counts_evenly(peers->one_each, ranks, 1);
     peers->notes = moe_tensor_2d(NULL, MOE_I32, 2 * (int64_t)ranks, NOTE_WORDS);
     return moe_memory_allocate(peers->device, 2 * notes_bytes(peers), &peers->notes.memory);
 }

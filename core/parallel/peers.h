@@ -26,7 +26,7 @@ struct moe_peers {
     moe_peers_args agreed; /* without its placement */
     int32_t note[NOTE_WORDS];
     bool has_refused;    /* a send or a return, which the next plan must own up to */
-    moe_split one_each;  /* of a note or a flag */
+    moe_counts one_each; /* of a note or a flag */
     int32_t *host_notes; /* a copy of `notes` */
     moe_tensor notes;    /* int32 [2*ranks,NOTE_WORDS]: those sent, then those received */
     moe_tensor homes;    /* int32 [E,2]: each expert's rank, and its number there */
@@ -42,6 +42,6 @@ void moe_peers_note_rows(moe_call *call, const moe_peers *peers, moe_tensor coun
 moe_status moe_peers_confer(moe_peers *peers, void *stream, moe_status own);
 
 /* After conferring: the rows that go to each rank, and that come from each. */
-void moe_peers_read_rows(const moe_peers *peers, moe_split to, moe_split from);
+void moe_peers_read_rows(const moe_peers *peers, moe_counts to, moe_counts from);
 
 #endif

@@ -5,18 +5,18 @@
 #include <stdlib.h>
 #include <string.h>
 
-bool moe_split_allocate(moe_split *split, int32_t ranks)
+bool moe_counts_allocate(moe_counts *to, int32_t ranks)
 {
-    split->counts = calloc(2 * (size_t)ranks + 1, sizeof *split->counts);
-    split->offsets = split->counts ? split->counts + ranks : NULL;
-    return split->counts != NULL;
+    to->counts = calloc(2 * (size_t)ranks + 1, sizeof *to->counts);
+    to->offsets = to->counts ? to->counts + ranks : NULL;
+    return to->counts != NULL;
 }
 
-void moe_split_evenly(moe_split split, int32_t ranks, int32_t rows)
+void moe_counts_evenly(moe_counts to, int32_t ranks, int32_t rows)
 {
     for (int32_t rank = 0; rank < ranks; rank++) {
-        split.counts[rank] = rows;
-        split.offsets[rank + 1] = (rank + 1) * rows;
+        to.counts[rank] = rows;
+        to.offsets[rank + 1] = (rank + 1) * rows;
     }
 }
 

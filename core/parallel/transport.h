@@ -9,22 +9,22 @@
 enum { MOE_MOST_PARTS = 4 };
 
 /* The rows that go to each rank, or that come from each. */
-typedef struct moe_split {
+typedef struct moe_counts {
     int32_t *counts;  /* [ranks] */
     int32_t *offsets; /* [ranks+1] */
-} moe_split;
+} moe_counts;
 
 /* One all-to-all between two dense matrices of one type and width. */
 typedef struct moe_part {
     moe_tensor send;
     moe_tensor receive;
-    moe_split to;
-    moe_split from;
+    moe_counts to;
+    moe_counts from;
 } moe_part;
 
 /* Makes room for a split, whose `counts` is what to free. False if there is no memory. */
-bool moe_split_allocate(moe_split *split, int32_t ranks);
-void moe_split_evenly(moe_split split, int32_t ranks, int32_t rows);
+bool moe_counts_allocate(moe_counts *to, int32_t ranks);
+void moe_counts_evenly(moe_counts to, int32_t ranks, int32_t rows);
 
 /* Returns false, with the call refused, if there is no way to reach the other ranks. */
 bool moe_check_transport(moe_call *call, const moe_transport *given, moe_transport *own);

@@ -3,14 +3,14 @@
 #include "core/runtime/kernels.h"
 
 /* The most that widened weights take of the workspace, unless one expert's are more. */
-#define MOST_WIDENED_BYTES (INT64_C(256) << 20)
+#define MOST_DEQUANTISED_BYTES (INT64_C(256) << 20)
 
 static int64_t count_batches(const moe_row_gemm_desc *desc)
 {
     const int64_t expert_bytes = desc->weight.shape[1] * desc->weight.shape[2] *
                                  moe_dtype_bytes(desc->in.dtype) *
                                  (moe_present(&desc->weight2) ? 2 : 1);
-    const int64_t fitting = MOST_WIDENED_BYTES / expert_bytes;
+    const int64_t fitting = MOST_DEQUANTISED_BYTES / expert_bytes;
     return moe_divide_up(desc->map.experts, fitting > 0 ? fitting : 1);
 }
 
@@ -30,13 +30,13 @@ static moe_tensor widen(moe_call *call, const moe_row_map *map, int64_t first, m
     const moe_tensor room = moe_take(call, dtype, shape[0] * shape[1], shape[2]);
     desc.out = moe_tensor_3d(room.memory, dtype, shape[0], shape[1], shape[2]);
     desc.out.offset = room.offset;
-    moe_call_launch(call, "widen", MOE_OP_WIDEN, &desc.head);
+    moe_call_launch(call, "dequantise", MOE_OP_WIDEN, &desc.head);
     return is_transposed ? moe_tensor_transpose(desc.out) : desc.out;
 }
 
 /* The GEMM of experts `first` up to `end`, whose rows stay where they are. */
-static moe_row_gemm_desc widen_batch(moe_call *call, moe_row_gemm_desc desc, int64_t first,
-                                     int64_t end)
+static moe_row_gemm_desc dequantise_batch(moe_call *call, moe_row_gemm_desc desc, int64_t first,
+                                          int64_t end)
 {
     desc.map.experts = (int32_t)(end - first);
     desc.map.offsets = moe_slice(desc.map.offsets, first, end - first + 1);
@@ -78,8 +78,8 @@ static void add_parts(moe_call *call, moe_tensor parts, moe_tensor d_scale)
                                              .out = moe_slice(runs, i, 1)});
 }
 
-void moe_widen_and_run(moe_call *call, const char *step, const moe_row_gemm_desc *desc,
-                       void (*run)(moe_call *call, const char *step, moe_row_gemm_desc desc))
+void moe_dequantise_and_run(moe_call *call, const char *step, const moe_row_gemm_desc *desc,
+                            void (*run)(moe_call *call, const char *step, moe_row_gemm_desc desc))
 {
     const int64_t mark = call->top;
     const int64_t experts = desc->map.experts;
@@ -92,7 +92,7 @@ void moe_widen_and_run(moe_call *call, const char *step, const moe_row_gemm_desc
     const int64_t batch_mark = call->top;
     for (int64_t i = 0; i < batches; i++) {
         moe_row_gemm_desc batch =
-            widen_batch(call, *desc, experts * i / batches, experts * (i + 1) / batches);
+            dequantise_batch(call, *desc, experts * i / batches, experts * (i + 1) / batches);
         if (has_parts)
             batch.d_scale = part_like(moe_slice(parts, i, 1), &desc->d_scale);
         run(call, step, batch);

@@ -15,18 +15,18 @@ namespace
 const RowGemmKernel *const row_gemms[] = {nullptr};
 const ReduceGemmKernel *const reduce_gemms[] = {nullptr};
 #elif MOE_EMULATOR_WARP == 32
-constexpr MatrixTier<sm80::Matrix<emulator::Sm80Isa>, sm80::Large, sm80::Decoding>
-    mma(port::tier_sm80, "sm80/decode", "sm80/row_gemm", "sm80/reduce_gemm");
-constexpr MatrixTier<amd::Wmma<emulator::WmmaIsa>, amd::WmmaShape, amd::Decoding>
-    wmma(port::tier_wmma, "wmma/decode", "wmma/row_gemm", "wmma/reduce_gemm");
-constexpr RowGemmKernel coded = sm80::CodedDecode<emulator::Sm80Isa>::entry(port::tier_sm80);
-const RowGemmKernel *const row_gemms[] = {&coded,       &mma.decode,    &mma.row_gemm,
-                                          &wmma.decode, &wmma.row_gemm, nullptr};
+constexpr MatrixTier<sm80::Matrix<emulator::Sm80Isa>, sm80::Large, sm80::GemvShape>
+    mma(port::tier_sm80, "sm80/gemv", "sm80/row_gemm", "sm80/reduce_gemm");
+constexpr MatrixTier<amd::Wmma<emulator::WmmaIsa>, amd::WmmaShape, amd::GemvShape>
+    wmma(port::tier_wmma, "wmma/gemv", "wmma/row_gemm", "wmma/reduce_gemm");
+constexpr RowGemmKernel quant = sm80::QuantGemv<emulator::Sm80Isa>::entry(port::tier_sm80);
+const RowGemmKernel *const row_gemms[] = {&quant,     &mma.gemv,      &mma.row_gemm,
+                                          &wmma.gemv, &wmma.row_gemm, nullptr};
 const ReduceGemmKernel *const reduce_gemms[] = {&mma.reduce_gemm, &wmma.reduce_gemm, nullptr};
 #else
-constexpr MatrixTier<amd::Mfma<emulator::MfmaIsa>, amd::MfmaShape, amd::Decoding>
-    mfma(port::tier_mfma, "mfma/decode", "mfma/row_gemm", "mfma/reduce_gemm");
-const RowGemmKernel *const row_gemms[] = {&mfma.decode, &mfma.row_gemm, nullptr};
+constexpr MatrixTier<amd::Mfma<emulator::MfmaIsa>, amd::MfmaShape, amd::GemvShape>
+    mfma(port::tier_mfma, "mfma/gemv", "mfma/row_gemm", "mfma/reduce_gemm");
+const RowGemmKernel *const row_gemms[] = {&mfma.gemv, &mfma.row_gemm, nullptr};
 const ReduceGemmKernel *const reduce_gemms[] = {&mfma.reduce_gemm, nullptr};
 #endif
 

@@ -11,7 +11,7 @@ typedef struct gate_span {
     moe_real up[SPAN];
 } gate_span;
 
-static inline void split_pairs(gate_span *z, const moe_real *restrict pairs, int64_t count)
+static inline void unzip_pairs(gate_span *z, const moe_real *restrict pairs, int64_t count)
 {
     for (int64_t i = 0; i < count; i++) {
         z->gate[i] = pairs[2 * i];
@@ -25,7 +25,7 @@ static void gates_load(gate_span *to, moe_gating gating, const moe_tensor *z, in
     if (gating == MOE_GATE_INTERLEAVED) {
         moe_real pairs[2 * SPAN];
         span_load(pairs, z, row, 2 * first, 2 * count);
-        split_pairs(to, pairs, count);
+        unzip_pairs(to, pairs, count);
         return;
     }
     span_load(to->gate, z, row, first, count);

@@ -34,5 +34,5 @@ const cpu_kernels TIER_KERNELS = {
         [MOE_OP_COLUMN_SUM] = {TIER "/column_sum", column_sum, NULL},
         [MOE_OP_ACTIVATION] = {TIER "/activation", activation, NULL},
         [MOE_OP_ACTIVATION_GRAD] = {TIER "/activation_grad", activation_grad, NULL},
-        [MOE_OP_WIDEN] = {TIER "/widen", widen_weights, NULL},
+        [MOE_OP_WIDEN] = {TIER "/dequantise", dequantise_weights, NULL},
     }};

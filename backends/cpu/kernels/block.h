@@ -43,7 +43,7 @@ typedef struct source {
     int64_t first_column; /* in the sums, for a right operand: a multiple of PANEL_COLUMNS */
     moe_dtype dtype;
     int along_depth;   /* else each line is one step of depth */
-    coded_lines coded; /* the same lines, if the type is a quantised one */
+    quant_lines quant; /* the same lines, if the type is a quantised one */
 } source;
 
 /* A few rows of the sums, by all their columns: what one call of the micro-kernel adds to. */

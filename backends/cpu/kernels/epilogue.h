@@ -31,7 +31,7 @@ static void finish_activation(const moe_row_gemm_desc *desc, const row_task *tas
         gate_span z;
         moe_real a[SPAN];
         if (desc->act.gating == MOE_GATE_INTERLEAVED)
-            split_pairs(&z, sums + 2 * first, count);
+            unzip_pairs(&z, sums + 2 * first, count);
         else
             widen(z.gate, (const char *)(sums + first), REAL, 1, count);
         if (task->parts == 2)

@@ -6,37 +6,37 @@
 #include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/quant/mxfp4_dots.h"
 
-enum { RUN_LINES = 128, FEW_OUTPUTS = 32 /* in a task */ };
+enum { RUN_LINES = 128, GEMV_OUTPUTS = 32 /* in a task */ };
 
-typedef struct few_state {
-    _Alignas(CACHE_LINE) few_inputs in[FEW_ROWS];
-    few_sums sums[FEW_ROWS];
-    few_sums run_sums[FEW_ROWS];
-    moe_real decoded[FEW_DEPTH]; /* a line of FP8 weights */
+typedef struct gemv_state {
+    _Alignas(CACHE_LINE) gemv_inputs in[GEMV_ROWS];
+    gemv_sums sums[GEMV_ROWS];
+    gemv_sums run_sums[GEMV_ROWS];
+    moe_real decoded[GEMV_DEPTH]; /* a line of FP8 weights */
     mxfp4_state mxfp4;
-    const char *loaded[FEW_ROWS]; /* where each row of `in` came from, or null */
-} few_state;
+    const char *loaded[GEMV_ROWS]; /* where each row of `in` came from, or null */
+} gemv_state;
 
-_Static_assert(sizeof(few_state) <= CPU_BUFFER_BYTES, "the state fits a thread's buffer");
+_Static_assert(sizeof(gemv_state) <= CPU_BUFFER_BYTES, "the state fits a thread's buffer");
 
-static void stream_coded(few_state *state, const band *rows, const moe_row_gemm_desc *desc,
-                         const moe_tensor *weight, const part *of, const depth_run *run)
+static void stream_quantised(gemv_state *state, const band *rows, const moe_row_gemm_desc *desc,
+                             const moe_tensor *weight, const part *of, const depth_run *run)
 {
-    const coded_lines from =
-        coded_lines_of(weight, scaling_of(desc, weight), rows->expert, of->first, run->first);
+    const quant_lines from =
+        quant_lines_of(weight, scaling_of(desc, weight), rows->expert, of->first, run->first);
     if (from.dtype == MOE_E2M1) {
         mxfp4_stream(rows->rows, state->run_sums, &state->mxfp4, state->in, &from, of->count,
                      run->count);
         return;
     }
     for (int64_t line = 0; line < of->count; line++) {
-        decode_line(state->decoded, &from, line, run->count);
+        dequantise_line(state->decoded, &from, line, run->count);
         for (int i = 0; i < rows->rows; i++)
             state->run_sums[i][line] = span_dot(state->in[i], state->decoded, run->count);
     }
 }
 
-static void stream_part(few_state *state, const band *rows, const moe_tensor *weight,
+static void stream_part(gemv_state *state, const band *rows, const moe_tensor *weight,
                         const part *of, const depth_run *run)
 {
     const int along_depth = weight->stride[2] == 1;
@@ -63,7 +63,7 @@ static int lines_cross_depth(const moe_row_gemm_desc *desc)
 
 static int64_t run_length(const moe_row_gemm_desc *desc)
 {
-    return lines_cross_depth(desc) ? RUN_LINES : FEW_DEPTH;
+    return lines_cross_depth(desc) ? RUN_LINES : GEMV_DEPTH;
 }
 
 static int64_t count_runs(const moe_row_gemm_desc *desc)
@@ -86,11 +86,11 @@ static moe_real *kept_run(const row_job *job, int64_t band_index, int64_t row, i
 
 /* A thread's next task often has the same inputs: one token's, whichever the expert. Runs that
  * start at one address are equally long unless rows overlap, so only a row's only run is kept. */
-static void load_run_inputs(few_state *state, const row_job *job, const band *rows,
+static void load_run_inputs(gemv_state *state, const row_job *job, const band *rows,
                             const depth_run *run)
 {
     const moe_row_gemm_desc *desc = job->desc;
-    const char *wanted[FEW_ROWS] = {0};
+    const char *wanted[GEMV_ROWS] = {0};
     for (int i = 0; i < rows->rows; i++)
         wanted[i] = input_of(job, rows->first + i, run->joined_first);
     if (count_runs(desc) == 1 && memcmp(wanted, state->loaded, sizeof wanted) == 0)
@@ -104,16 +104,16 @@ static void load_run_inputs(few_state *state, const row_job *job, const band *ro
         mxfp4_arrange_inputs(&state->mxfp4, state->in, rows->rows, run->count);
 }
 
-static few_state *begin_streaming(const row_job *job, const cpu_worker *worker)
+static gemv_state *begin_streaming(const row_job *job, const cpu_worker *worker)
 {
-    few_state *state = worker->buffer;
+    gemv_state *state = worker->buffer;
     state->loaded[0] = NULL;
     if (job->desc->weight.dtype == MOE_E2M1)
         mxfp4_fill_tables(&state->mxfp4);
     return state;
 }
 
-static void stream_tasks(const row_job *job, int64_t task_index, int64_t tasks, few_state *state)
+static void stream_tasks(const row_job *job, int64_t task_index, int64_t tasks, gemv_state *state)
 {
     const moe_row_gemm_desc *desc = job->desc;
     const row_task task = row_tasks_of(job, task_index, tasks);
@@ -127,7 +127,7 @@ static void stream_tasks(const row_job *job, int64_t task_index, int64_t tasks, 
         for (const part *of = task.part; of <= last; of++) {
             const moe_tensor *weight = run.in_second ? &desc->weight2 : of->weight;
             if (has_extra(desc, MOE_EXTRA_QUANTIZED))
-                stream_coded(state, &task.band, desc, weight, of, &run);
+                stream_quantised(state, &task.band, desc, weight, of, &run);
             else if (!job->run_sums)
                 stream_part(state, &task.band, weight, of, &run);
             for (int i = 0; i < task.band.rows; i++) {
@@ -139,16 +139,16 @@ static void stream_tasks(const row_job *job, int64_t task_index, int64_t tasks, 
             }
         }
     }
-    finish_rows(job, &task, state->sums[0], FEW_COLUMNS + LANES);
+    finish_rows(job, &task, state->sums[0], GEMV_COLUMNS + LANES);
 }
 
 /* Tasks are narrow so that threads end together, and are joined so that streams are long. */
-static void few_rows_work(const void *argument, const cpu_worker *worker)
+static void gemv_work(const void *argument, const cpu_worker *worker)
 {
     const row_job *job = argument;
-    few_state *state = begin_streaming(job, worker);
+    gemv_state *state = begin_streaming(job, worker);
     const int64_t in_weight = job->across / separate_weights(job->desc);
-    const int64_t most = widest_task(job->desc, FEW_COLUMNS) / job->width;
+    const int64_t most = widest_task(job->desc, GEMV_COLUMNS) / job->width;
     for (int64_t first, count; (count = cpu_claim_several(worker, in_weight, most, &first));)
         stream_tasks(job, first, count, state);
 }

@@ -18,23 +18,23 @@ static int64_t run_sums_bytes(const moe_row_gemm_desc *desc)
     const int64_t bytes = run_bytes_for_a_row(desc);
     if (!lines_cross_depth(desc) || bytes > MOST_RUN_BYTES)
         return 0;
-    return host_min(desc->map.rows * FEW_ROWS * bytes, MOST_RUN_BYTES);
+    return host_min(desc->map.rows * GEMV_ROWS * bytes, MOST_RUN_BYTES);
 }
 
-/* The pieces of one run: each weight's outputs, in equal shares of at most FEW_COLUMNS. */
+/* The pieces of one run: each weight's outputs, in equal shares of at most GEMV_COLUMNS. */
 static int64_t count_pieces(const moe_row_gemm_desc *desc)
 {
-    return moe_divide_up(desc->weight.shape[1], FEW_COLUMNS) *
+    return moe_divide_up(desc->weight.shape[1], GEMV_COLUMNS) *
            (has_extra(desc, MOE_EXTRA_JOIN_OUT) ? 2 : 1);
 }
 
-static void few_runs_work(const void *argument, const cpu_worker *worker)
+static void gemv_split_k_work(const void *argument, const cpu_worker *worker)
 {
     const row_job *job = argument;
     const moe_row_gemm_desc *desc = job->desc;
     const int64_t outputs = desc->weight.shape[1];
-    const int64_t in_weight = moe_divide_up(outputs, FEW_COLUMNS);
-    few_state *state = begin_streaming(job, worker);
+    const int64_t in_weight = moe_divide_up(outputs, GEMV_COLUMNS);
+    gemv_state *state = begin_streaming(job, worker);
     for (int64_t task; cpu_claim(worker, &task);) {
         const int64_t piece = task % count_pieces(desc);
         const int64_t index = task / count_pieces(desc) % count_runs(desc);
@@ -64,8 +64,8 @@ static moe_status sum_runs(const moe_launch *launch, row_job *job, const band *b
         return MOE_OK;
     job->bands = begin;
     job->run_sums = cpu_scratch(launch);
-    return moe_cpu_run(launch, (end - begin) * count_runs(desc) * count_pieces(desc), few_runs_work,
-                       job);
+    return moe_cpu_run(launch, (end - begin) * count_runs(desc) * count_pieces(desc),
+                       gemv_split_k_work, job);
 }
 
 #endif

@@ -65,7 +65,7 @@ static void queue_lines(prefetch_queue *queue, const source *from, host_range li
 }
 
 /* Decodes one pack of a quantised weight's lines to what the packer takes. */
-static void pack_coded(packed *to, const source *from, int64_t line)
+static void pack_quantised(packed *to, const source *from, int64_t line)
 {
     enum { LONGEST = BLOCK_DEPTH > BLOCK_COLUMNS ? BLOCK_DEPTH : BLOCK_COLUMNS };
     moe_real decoded[PACK_LINES][LONGEST];
@@ -74,8 +74,8 @@ static void pack_coded(packed *to, const source *from, int64_t line)
     plain.dtype = PACKED_DEPTH == 1 ? REAL : MOE_BF16;
     for (int64_t i = 0; i < host_min(PACK_LINES, from->lines - line); i++) {
         moe_real values[LONGEST];
-        decode_line(plain.dtype == REAL ? decoded[i] : values, &from->coded, line + i,
-                    from->length);
+        dequantise_line(plain.dtype == REAL ? decoded[i] : values, &from->quant, line + i,
+                        from->length);
         if (plain.dtype != REAL)
             narrow((char *)decoded[i], plain.dtype, 1, values, from->length);
         plain.line[line + i] = (const char *)decoded[i];
@@ -88,8 +88,8 @@ static void pack_source(stage *to, int index, host_range lines)
     for (int64_t line = lines.begin; line < lines.end; line += PACK_LINES)
         if (index == 0)
             pack_left(to->left, &to->step.sources[index], line);
-        else if (is_coded(to->step.sources[index].dtype))
-            pack_coded(to->right, &to->step.sources[index], line);
+        else if (is_quantised(to->step.sources[index].dtype))
+            pack_quantised(to->right, &to->step.sources[index], line);
         else
             pack_right(to->right, &to->step.sources[index], line);
 }

@@ -10,17 +10,17 @@ static void describe_weights(source *to, const moe_row_gemm_desc *desc, int64_t 
                              const part *of, const depth_run *run)
 {
     const moe_tensor *weight = run->in_second ? &desc->weight2 : of->weight;
-    const int coded = is_coded(weight->dtype);
-    to->along_depth = coded ? !desc->scaling.is_transposed : weight->stride[2] <= weight->stride[1];
+    const int quant = is_quantised(weight->dtype);
+    to->along_depth = quant ? !desc->scaling.is_transposed : weight->stride[2] <= weight->stride[1];
     to->lines = to->along_depth ? of->count : run->count;
     to->length = to->along_depth ? run->count : of->count;
     to->stride = weight->stride[to->along_depth ? 2 : 1];
     to->first_column = of->column;
     to->dtype = weight->dtype;
-    if (coded)
-        to->coded = coded_lines_of(weight, scaling_of(desc, weight), expert, of->first, run->first);
+    if (quant)
+        to->quant = quant_lines_of(weight, scaling_of(desc, weight), expert, of->first, run->first);
     const char *first =
-        coded ? (const char *)to->coded.codes : host_at3(weight, expert, of->first, run->first);
+        quant ? (const char *)to->quant.codes : host_at3(weight, expert, of->first, run->first);
     const int64_t bytes = run_bytes(weight->dtype, weight->stride[to->along_depth ? 1 : 2]);
     for (int64_t line = 0; line < to->lines; line++)
         to->line[line] = first + line * bytes;
@@ -78,8 +78,8 @@ static void many_rows_work(const void *job, const cpu_worker *worker)
 /* Bands of many rows fill an array from its start, and bands of few from its end. */
 typedef struct band_lists {
     band *many_end;
-    band *few_begin;
-    int64_t few_rows;
+    band *gemv_begin;
+    int64_t gemv_rows;
 } band_lists;
 
 static int64_t most_bands(const moe_row_gemm_desc *desc)
@@ -89,8 +89,8 @@ static int64_t most_bands(const moe_row_gemm_desc *desc)
 
 static void add_bands(band_lists *lists, int64_t expert, int64_t first, int64_t rows)
 {
-    if (rows > 0 && rows <= lists->few_rows) {
-        *--lists->few_begin = (band){(int32_t)expert, (int32_t)first, (int32_t)rows};
+    if (rows > 0 && rows <= lists->gemv_rows) {
+        *--lists->gemv_begin = (band){(int32_t)expert, (int32_t)first, (int32_t)rows};
         return;
     }
     for (int64_t bands = moe_divide_up(rows, BLOCK_ROWS); bands > 0; bands--) {
@@ -167,13 +167,13 @@ static moe_status run_bands(const moe_launch *launch, row_job job, const band *b
     const int64_t weights = separate_weights(job.desc);
     job.bands = begin;
     if (is_few)
-        job.width = job.desc->d_scale.dtype || job.run_sums ? OUTPUT_UNIT : FEW_OUTPUTS;
+        job.width = job.desc->d_scale.dtype || job.run_sums ? OUTPUT_UNIT : GEMV_OUTPUTS;
     else
         job.width = share_columns(launch, bands * weights, job.outputs,
                                   widest_task(job.desc, BLOCK_COLUMNS), OUTPUT_UNIT);
     job.across = weights * moe_divide_up(job.outputs, job.width);
     const moe_status status =
-        moe_cpu_run(launch, bands * job.across, is_few ? few_rows_work : many_rows_work, &job);
+        moe_cpu_run(launch, bands * job.across, is_few ? gemv_work : many_rows_work, &job);
     if (status == MOE_OK && job.desc->d_scale.dtype)
         finish_dots(&job, bands);
     return status;
@@ -188,7 +188,7 @@ static moe_status row_gemm(const moe_launch *launch, const void *argument)
     /* Streaming sums in another order, so it would make a token's bits depend on its company. */
     const int may_stream = !(desc->head.flags & MOE_BATCH_INVARIANT) && has_lines(&desc->weight) &&
                            has_lines(&desc->weight2) && !desc->scaling.is_transposed;
-    band_lists lists = {begin, end, may_stream ? FEW_ROWS : 0};
+    band_lists lists = {begin, end, may_stream ? GEMV_ROWS : 0};
     row_job job = {.desc = desc,
                    .dots = (moe_real *)dots,
                    .outputs = count_outputs(desc),
@@ -208,8 +208,8 @@ static moe_status row_gemm(const moe_launch *launch, const void *argument)
         host_set_slot(&desc->d_scale, slot, 0);
     moe_status status = run_bands(launch, job, begin, lists.many_end, 0);
     if (status == MOE_OK)
-        status = sum_runs(launch, &job, lists.few_begin, end);
-    return status != MOE_OK ? status : run_bands(launch, job, lists.few_begin, end, 1);
+        status = sum_runs(launch, &job, lists.gemv_begin, end);
+    return status != MOE_OK ? status : run_bands(launch, job, lists.gemv_begin, end, 1);
 }
 
 #endif

@@ -5,7 +5,7 @@
 
 #include "backends/cpu/kernels/span.h"
 
-enum { FEW_ROWS = 4, FEW_COLUMNS = 4096, FEW_DEPTH = 4096, STREAMS = 8 };
+enum { GEMV_ROWS = 4, GEMV_COLUMNS = 4096, GEMV_DEPTH = 4096, STREAMS = 8 };
 
 /* The streams share this many bytes on their way into the second-level cache, unless their tier
  * would rather have TIER_NEAR_PREFETCH on their way into the first. */
@@ -15,8 +15,8 @@ enum { PREFETCHED_BYTES = TIER_NEAR_PREFETCH, PREFETCH_LOCALITY = 3 };
 enum { PREFETCHED_BYTES = 12 << 10, PREFETCH_LOCALITY = 2 };
 #endif
 
-typedef moe_real few_inputs[FEW_DEPTH + 2 * LANES]; /* a row, and zeros after it */
-typedef moe_real few_sums[FEW_COLUMNS + LANES];
+typedef moe_real gemv_inputs[GEMV_DEPTH + 2 * LANES]; /* a row, and zeros after it */
+typedef moe_real gemv_sums[GEMV_COLUMNS + LANES];
 
 /* `lines` runs of `length` weights. */
 typedef struct weight_lines {
@@ -71,7 +71,7 @@ INLINE void load_streams(int rows, vec to[STREAMS], const char *const line[STREA
         }
 }
 
-INLINE void add_dots(int rows, vec dots[FEW_ROWS][STREAMS], few_inputs *in, int64_t k,
+INLINE void add_dots(int rows, vec dots[GEMV_ROWS][STREAMS], gemv_inputs *in, int64_t k,
                      const vec weights[STREAMS])
 {
     UNROLL
@@ -82,7 +82,7 @@ INLINE void add_dots(int rows, vec dots[FEW_ROWS][STREAMS], few_inputs *in, int6
     }
 }
 
-INLINE void dot_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
+INLINE void dot_lines(int rows, moe_dtype dtype, gemv_sums *sums, gemv_inputs *in,
                       const weight_lines *from)
 {
     for (int64_t turn = 0; turn * count_streams(rows) < from->lines; turn++) {
@@ -90,7 +90,7 @@ INLINE void dot_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
         for (int s = 0; s < count_streams(rows); s++)
             line[s] =
                 from->first + stream_line(from->lines, count_streams(rows), turn, s) * from->step;
-        vec dots[FEW_ROWS][STREAMS] = {{{0}}};
+        vec dots[GEMV_ROWS][STREAMS] = {{{0}}};
         vec weights[STREAMS];
         const int64_t together = prefetched_together(rows, dtype);
         int64_t k = 0;
@@ -116,7 +116,7 @@ INLINE void dot_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
     }
 }
 
-INLINE void add_scaled(int rows, few_sums *sums, int64_t column, vec factors[FEW_ROWS][STREAMS],
+INLINE void add_scaled(int rows, gemv_sums *sums, int64_t column, vec factors[GEMV_ROWS][STREAMS],
                        const vec weights[STREAMS])
 {
     UNROLL
@@ -129,16 +129,16 @@ INLINE void add_scaled(int rows, few_sums *sums, int64_t column, vec factors[FEW
     }
 }
 
-INLINE void add_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
+INLINE void add_lines(int rows, moe_dtype dtype, gemv_sums *sums, gemv_inputs *in,
                       const weight_lines *from)
 {
-    static const moe_real zeros[FEW_COLUMNS];
+    static const moe_real zeros[GEMV_COLUMNS];
     const int64_t turns = moe_divide_up(from->lines, count_streams(rows));
     for (int i = 0; i < rows; i++)
         span_zero(sums[i], host_round_up(from->length, LANES));
     for (int64_t turn = 0; turn < turns; turn++) {
         const char *line[STREAMS];
-        vec factors[FEW_ROWS][STREAMS];
+        vec factors[GEMV_ROWS][STREAMS];
         UNROLL
         for (int s = 0; s < count_streams(rows); s++) {
             const int64_t k = s * turns + turn;
@@ -164,11 +164,11 @@ INLINE void add_lines(int rows, moe_dtype dtype, few_sums *sums, few_inputs *in,
     }
 }
 
-INLINE void stream_lines(int rows, moe_dtype dtype, int along_depth, few_sums *sums, few_inputs *in,
-                         const weight_lines *from)
+INLINE void stream_lines(int rows, moe_dtype dtype, int along_depth, gemv_sums *sums,
+                         gemv_inputs *in, const weight_lines *from)
 {
     UNROLL
-    for (int fixed = 1; fixed <= FEW_ROWS; fixed++) /* one copy of each kernel for each height */
+    for (int fixed = 1; fixed <= GEMV_ROWS; fixed++) /* one copy of each kernel for each height */
         if (fixed == rows && along_depth)
             dot_lines(fixed, dtype, sums, in, from);
         else if (fixed == rows)

@@ -7,7 +7,7 @@
 namespace moe::sm80
 {
 
-const RowGemmKernel decode =
-    MatrixRowGemm<Matrix<Isa>, Decoding>::decoding_entry("sm80/decode", port::tier_sm80);
+const RowGemmKernel gemv =
+    MatrixRowGemm<Matrix<Isa>, GemvShape>::gemv_entry("sm80/gemv", port::tier_sm80);
 
 } // namespace moe::sm80

@@ -7,8 +7,8 @@
 namespace moe::sm80
 {
 
-extern const RowGemmKernel decode;
-extern const RowGemmKernel coded_decode;
+extern const RowGemmKernel gemv;
+extern const RowGemmKernel quant_gemv;
 extern const RowGemmKernel row_gemm;
 extern const ReduceGemmKernel reduce_gemm;
 

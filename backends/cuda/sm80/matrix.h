@@ -60,7 +60,7 @@ struct Large {
 };
 
 /* 72 KiB, of which 32 KiB of weights are always on their way. */
-struct Decoding {
+struct GemvShape {
     static constexpr int rows = 32, columns = 64, depth = 128, stages = 3;
     static constexpr int warps_down = 1, warps_across = 4, staged_rows = 32;
 };

@@ -13,16 +13,16 @@
 namespace moe::sm80
 {
 
-constexpr int coded_squares = 2, coded_columns = 16 * coded_squares;
+constexpr int quant_squares = 2, quant_columns = 16 * quant_squares;
 
 /* A warp has only one step's loads under way, and leaves it to the others to hide them: that is
  * faster than fewer warps with more registers. */
-constexpr int coded_warps_at_once = 24, fewest_coded_warps = 4, most_coded_warps = 8;
+constexpr int quant_warps_at_once = 24, fewest_quant_warps = 4, most_quant_warps = 8;
 
 template <typename Isa, typename Format, typename T>
-struct CodedProduct {
+struct QuantProduct {
     static constexpr bool is_mx = is_same<Format, Mxfp4>;
-    static constexpr int lines = 2 * coded_squares; /* of a lane: 8 apart */
+    static constexpr int lines = 2 * quant_squares; /* of a lane: 8 apart */
     static constexpr int pack_depth = 128 / Format::width, step_depth = 4 * pack_depth;
     static constexpr int chunks = pack_depth / chunk_size;
     static constexpr int bias = exponent_bias<T>;
@@ -36,10 +36,10 @@ struct CodedProduct {
         decltype(+typename Format::Scale{}) scales[lines];
     };
 
-    const CodedRowGemm<Format, T, Gate> &p;
+    const QuantGemvParams<Format, T, Gate> &p;
     const T *in;
-    CodedLine<Format> from[lines];
-    float sums[coded_squares][4];
+    QuantLine<Format> from[lines];
+    float sums[quant_squares][4];
     /* `from` moves along the depth, or ptxas would work each pointer out again at every step. */
     unsigned column_reached = 0;
     int64_t scale_reached = 0;
@@ -64,7 +64,7 @@ struct CodedProduct {
     __device__ Step fetch(int first, int own)
     {
         const unsigned column = lesser(first + own, p.depth - pack_depth);
-        const int64_t scale_at = p.coded[0].scale_at(is_mx ? column : first);
+        const int64_t scale_at = p.quant[0].scale_at(is_mx ? column : first);
         Step step = {};
 #pragma unroll
         for (int j = 0; j < lines; j++) {
@@ -106,7 +106,7 @@ struct CodedProduct {
     {
         constexpr int pairs = 16 / Format::width;
         const uint32_t small =
-            decode_pair<Format, T, Unusual>(step.codes[line].words[i / pairs], i % pairs);
+            dequantise_pair<Format, T, Unusual>(step.codes[line].words[i / pairs], i % pairs);
         if constexpr (is_mx && !Unusual)
             return Isa::template multiply_pairs<T>(
                 small, power_of_two_pair<T>(step.scales[line] - 127 + shortfall<Format, T>));
@@ -131,13 +131,13 @@ struct CodedProduct {
     template <bool Unusual>
     __device__ void multiply(const Step &step)
     {
-        float parts[coded_squares][4] = {};
+        float parts[quant_squares][4] = {};
 #pragma unroll
         for (int i = 0; i < 4 * chunks; i += 2) {
             const uint32_t b[2] = {inputs(step.inputs[i / 4], i % 4),
                                    inputs(step.inputs[i / 4], i % 4 + 1)};
 #pragma unroll
-            for (int s = 0; s < coded_squares; s++) {
+            for (int s = 0; s < quant_squares; s++) {
                 const uint32_t a[4] = {
                     weights<Unusual>(step, 2 * s, i), weights<Unusual>(step, 2 * s + 1, i),
                     weights<Unusual>(step, 2 * s, i + 1), weights<Unusual>(step, 2 * s + 1, i + 1)};
@@ -146,20 +146,20 @@ struct CodedProduct {
         }
         if constexpr (!is_mx) {
 #pragma unroll
-            for (int i = 0; i < 4 * coded_squares; i++)
+            for (int i = 0; i < 4 * quant_squares; i++)
                 sums[i / 4][i % 4] += step.scales[i / 2] * parts[i / 4][i % 4];
         }
     }
 };
 
 template <typename Isa, typename Format, typename T>
-__global__ void __launch_bounds__(most_coded_warps * 32, coded_warps_at_once / most_coded_warps)
-    coded_decode_kernel(const CodedRowGemm<Format, T, Gate> p)
+__global__ void __launch_bounds__(most_quant_warps * 32, quant_warps_at_once / most_quant_warps)
+    quant_gemv_kernel(const QuantGemvParams<Format, T, Gate> p)
 {
-    constexpr int rows = coded_tile_rows, columns = coded_columns;
-    constexpr int threads = fewest_coded_warps * 32, stride = columns + 4;
+    constexpr int rows = quant_tile_rows, columns = quant_columns;
+    constexpr int threads = fewest_quant_warps * 32, stride = columns + 4;
     __shared__ RowList<float, rows> list;
-    __shared__ Pack<float> staged_packs[most_coded_warps * rows * stride / 4];
+    __shared__ Pack<float> staged_packs[most_quant_warps * rows * stride / 4];
     float *const staged = reinterpret_cast<float *>(staged_packs);
     port::enter_kernel();
     RowTile<rows, columns> tile = {};
@@ -167,14 +167,14 @@ __global__ void __launch_bounds__(most_coded_warps * 32, coded_warps_at_once / m
         return;
 
     const int quad = lane_index() / 4;
-    CodedProduct<Isa, Format, T> product = {p, p.in[list.in[lesser(quad, tile.count - 1)]], {}, {}};
+    QuantProduct<Isa, Format, T> product = {p, p.in[list.in[lesser(quad, tile.count - 1)]], {}, {}};
 #pragma unroll
     for (int j = 0; j < product.lines; j++)
         product.from[j] = p.line(tile, 8 * j + quad);
     product.run();
 
 #pragma unroll
-    for (int i = 0; i < 4 * coded_squares; i++) {
+    for (int i = 0; i < 4 * quant_squares; i++) {
         const int row = lane_index() % 4 * 2 + i % 2;
         staged[(warp_in_block() * rows + row) * stride + i / 2 * 8 + quad] =
             product.sums[i / 4][i % 4];
@@ -193,10 +193,10 @@ __global__ void __launch_bounds__(most_coded_warps * 32, coded_warps_at_once / m
 }
 
 template <typename Isa>
-struct CodedDecode {
+struct QuantGemv {
     static constexpr RowGemmKernel entry(int tier)
     {
-        return {"sm80/decode_quantised", tier, accepts, operands_start_on_packs, launch};
+        return {"sm80/quant_gemv", tier, accepts, operands_start_on_packs, launch};
     }
 
   private:
@@ -210,7 +210,7 @@ struct CodedDecode {
     static bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *)
     {
         const bool one_scale_a_step = desc.scaling.block_in % 64 == 0;
-        return coded_tiles_accept(desc) && (desc.weight.dtype == MOE_E2M1 || one_scale_a_step) &&
+        return quant_tiles_accept(desc) && (desc.weight.dtype == MOE_E2M1 || one_scale_a_step) &&
                lines_in_packs(desc.weight) && lines_in_packs(desc.weight2) &&
                has_packed_gate_epilogue(desc);
     }
@@ -221,12 +221,12 @@ struct CodedDecode {
             return with_16_bit_type(desc.in.dtype, [&](auto type) {
                 using Format = decltype(format);
                 using T = decltype(type);
-                const CodedRowGemm<Format, T, Gate> params(call, desc, coded_columns);
-                const int64_t room = int64_t(device_of(call).multiprocessors) * coded_warps_at_once;
+                const QuantGemvParams<Format, T, Gate> params(call, desc, quant_columns);
+                const int64_t room = int64_t(device_of(call).multiprocessors) * quant_warps_at_once;
                 const bool is_small =
-                    int64_t(params.row_tiles) * params.column_tiles * most_coded_warps <= room;
-                return run_row_gemm(call, desc, coded_decode_kernel<Isa, Format, T>, params,
-                                    32 * (is_small ? most_coded_warps : fewest_coded_warps), 0);
+                    int64_t(params.row_tiles) * params.column_tiles * most_quant_warps <= room;
+                return run_row_gemm(call, desc, quant_gemv_kernel<Isa, Format, T>, params,
+                                    32 * (is_small ? most_quant_warps : fewest_quant_warps), 0);
             });
         });
     }

@@ -10,7 +10,7 @@ namespace moe::sm90
 namespace
 {
 
-using namespace split;
+using namespace fp32_terms;
 
 template <typename Gemm>
 struct Params : Gemm {
@@ -67,7 +67,7 @@ struct CrossSource {
 
 /* Lines past a tile's edge read one inside it, and their sums go unused. */
 template <bool along_depth>
-__global__ void __launch_bounds__(threads, 1) split_row_kernel(const Params<Rows> p)
+__global__ void __launch_bounds__(threads, 1) fp32_row_kernel(const Params<Rows> p)
 {
     const auto product = Product<List>::start();
     List &list = product.shared.extra;
@@ -113,8 +113,8 @@ bool accepts_rows(const Device &, const moe_row_gemm_desc &desc, int64_t *scratc
 moe_status launch_rows(moe_launch *launch, const moe_row_gemm_desc &desc)
 {
     return run_row_gemm(launch, desc,
-                        runs_along_depth(desc.weight) ? split_row_kernel<true>
-                                                      : split_row_kernel<false>,
+                        runs_along_depth(desc.weight) ? fp32_row_kernel<true>
+                                                      : fp32_row_kernel<false>,
                         Params<Rows>{{launch, desc, tile, tile}, is_exact(desc.head)}, threads,
                         sizeof(Shared<List>));
 }
@@ -152,7 +152,7 @@ struct RowSource {
 };
 
 template <bool exact>
-__global__ void __launch_bounds__(threads, 1) split_reduce_kernel(const ReduceGemm<float> p)
+__global__ void __launch_bounds__(threads, 1) fp32_reduce_kernel(const ReduceGemm<float> p)
 {
     const auto product = Product<char>::start();
     port::enter_kernel();
@@ -182,16 +182,16 @@ bool fits_reductions(const moe_reduce_gemm_desc &desc)
 moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &desc)
 {
     return run_reduce_gemm(launch, desc, tile,
-                           is_exact(desc.head) ? split_reduce_kernel<true>
-                                               : split_reduce_kernel<false>,
+                           is_exact(desc.head) ? fp32_reduce_kernel<true>
+                                               : fp32_reduce_kernel<false>,
                            threads, sizeof(Shared<char>));
 }
 
 } // namespace
 
-const RowGemmKernel split_row_gemm = {"sm90/split_row_gemm", port::tier_sm90, accepts_rows,
-                                      operands_start_on_packs, launch_rows};
-const ReduceGemmKernel split_reduce_gemm = {"sm90/split_reduce_gemm", port::tier_sm90,
-                                            accepts_reductions, fits_reductions, launch_reductions};
+const RowGemmKernel fp32_row_gemm = {"sm90/fp32_row_gemm", port::tier_sm90, accepts_rows,
+                                     operands_start_on_packs, launch_rows};
+const ReduceGemmKernel fp32_reduce_gemm = {"sm90/fp32_reduce_gemm", port::tier_sm90,
+                                           accepts_reductions, fits_reductions, launch_reductions};
 
 } // namespace moe::sm90

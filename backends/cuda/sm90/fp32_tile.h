@@ -12,7 +12,7 @@
 #include "backends/cuda/sm90/ptx.h"
 #include "backends/cuda/sm90/wgmma.h"
 
-namespace moe::sm90::split
+namespace moe::sm90::fp32_terms
 {
 
 constexpr int tile = 128;
@@ -218,5 +218,5 @@ struct Product {
     }
 };
 
-} // namespace moe::sm90::split
+} // namespace moe::sm90::fp32_terms
 #endif

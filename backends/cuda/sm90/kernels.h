@@ -8,12 +8,12 @@ namespace moe::sm90
 {
 
 extern const RowGemmKernel row_gemm;
-extern const RowGemmKernel coded_row_gemm;
+extern const RowGemmKernel quant_row_gemm;
 extern const ReduceGemmKernel reduce_gemm;
 
 /* For fp32. */
-extern const RowGemmKernel split_row_gemm;
-extern const ReduceGemmKernel split_reduce_gemm;
+extern const RowGemmKernel fp32_row_gemm;
+extern const ReduceGemmKernel fp32_reduce_gemm;
 
 } // namespace moe::sm90
 #endif

@@ -39,7 +39,7 @@ struct Run {
             slots[i] = a.slot_of(row_of(first_step + 2 * i + lane / 16) + line);
     }
 
-    /* Once they have arrived, `slots` are turned into places. */
+    /* Once they have arrived, `slots` are transposed into places. */
     __device__ void find_places(const Source &a)
     {
 #pragma unroll

@@ -59,7 +59,7 @@ moe_status run_first(Entries<Desc> table, const GemmKernel<Desc> *portable, moe_
 
 const RowGemmKernel *portable_for(const moe_row_gemm_desc &desc)
 {
-    return desc.head.extras & MOE_EXTRA_QUANTIZED ? portable_coded_row_gemm() : portable_row_gemm();
+    return desc.head.extras & MOE_EXTRA_QUANTIZED ? portable_quant_gemv() : portable_row_gemm();
 }
 
 /* The descriptors that core falls back on when one is declined. */

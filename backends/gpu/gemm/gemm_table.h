@@ -29,7 +29,7 @@ const RowGemmKernel *const *port_row_gemms();
 const ReduceGemmKernel *const *port_reduce_gemms();
 
 const RowGemmKernel *portable_row_gemm();
-const RowGemmKernel *portable_coded_row_gemm(); /* stands in for it under MOE_EXTRA_QUANTIZED */
+const RowGemmKernel *portable_quant_gemv(); /* stands in for it under MOE_EXTRA_QUANTIZED */
 const ReduceGemmKernel *portable_reduce_gemm();
 
 constexpr uint32_t epilogue_extras = MOE_EXTRA_ACTIVATION | MOE_EXTRA_GRADIENT;

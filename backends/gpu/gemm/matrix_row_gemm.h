@@ -136,7 +136,7 @@ struct MatrixRowGemm {
         return {name, tier, accepts, operands_start_on_packs, launch};
     }
 
-    static constexpr RowGemmKernel decoding_entry(const char *name, int tier)
+    static constexpr RowGemmKernel gemv_entry(const char *name, int tier)
     {
         return {name, tier, accepts_few, operands_start_on_packs, launch};
     }

@@ -8,14 +8,14 @@
 namespace moe
 {
 
-template <typename Matrix, typename Large, typename Decoding>
+template <typename Matrix, typename Large, typename GemvShape>
 struct MatrixTier {
-    RowGemmKernel decode, row_gemm;
+    RowGemmKernel gemv, row_gemm;
     ReduceGemmKernel reduce_gemm;
 
-    constexpr MatrixTier(int tier, const char *decode_name, const char *row_name,
+    constexpr MatrixTier(int tier, const char *gemv_name, const char *row_name,
                          const char *reduce_name)
-        : decode(MatrixRowGemm<Matrix, Decoding>::decoding_entry(decode_name, tier)),
+        : gemv(MatrixRowGemm<Matrix, GemvShape>::gemv_entry(gemv_name, tier)),
           row_gemm(MatrixRowGemm<Matrix, Large>::entry(row_name, tier)),
           reduce_gemm(MatrixReduceGemm<Matrix, Large>::entry(reduce_name, tier))
     {

@@ -22,7 +22,7 @@ struct TileSize {
 };
 
 /* Stores run along N, so a transposed output is made as the transposed product. */
-inline bool is_turned(const moe_reduce_gemm_desc &desc)
+inline bool is_transposed(const moe_reduce_gemm_desc &desc)
 {
     return desc.out.stride[2] != 1 && desc.out.stride[1] == 1;
 }
@@ -30,9 +30,9 @@ inline bool is_turned(const moe_reduce_gemm_desc &desc)
 inline int64_t tiles_of(const moe_reduce_gemm_desc &desc, TileSize tile)
 {
     const int64_t *shape = desc.out.shape;
-    const int turned = is_turned(desc);
-    return shape[0] * ceil_div(shape[1 + turned], tile.rows) *
-           ceil_div(shape[2 - turned], tile.columns);
+    const int transposed = is_transposed(desc);
+    return shape[0] * ceil_div(shape[1 + transposed], tile.rows) *
+           ceil_div(shape[2 - transposed], tile.columns);
 }
 
 inline int splits_of(const Device &device, const moe_reduce_gemm_desc &desc, TileSize tile)
@@ -79,7 +79,7 @@ moe_status run_reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc,
 {
     const ReduceOperand<T> left(desc.left, desc.left_at, desc.map);
     const ReduceOperand<T> right(desc.right, desc.right_at, desc.map);
-    const bool swap = is_turned(desc);
+    const bool swap = is_transposed(desc);
     const moe_tensor out = swap ? moe_tensor_transpose(desc.out) : desc.out;
     const int splits = splits_of(device_of(launch), desc, tile);
     moe_tensor target = out;

@@ -16,13 +16,13 @@ template <typename Format, typename T>
 struct Params {
     Segments segments; /* of one expert's groups of lines */
     RowMap map;
-    CodedWeight<Format> weight;
+    QuantWeight<Format> weight;
     T *out;
     int lines;
 };
 
 template <typename Format, typename T>
-__global__ void __launch_bounds__(Segments::threads) widen_kernel(const Params<Format, T> p)
+__global__ void __launch_bounds__(Segments::threads) dequantise_kernel(const Params<Format, T> p)
 {
     int column;
     const int64_t group = p.segments.locate(&column);
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(Segments::threads) widen_kernel(const Params<F
     if (column >= width || group >= p.segments.vectors || p.map.rows_of(expert).size() == 0)
         return;
     const int first = int(group) * lines_at_once;
-    CodedChunk<Format> chunks[lines_at_once];
+    QuantChunk<Format> chunks[lines_at_once];
 #pragma unroll
     for (int i = 0; i < lines_at_once; i++)
         chunks[i] = p.weight.fetch(p.weight.line(expert, lesser(first + i, p.lines - 1)), column,
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(Segments::threads) widen_kernel(const Params<F
 
 } // namespace
 
-moe_status widen_weights(moe_launch *launch, const moe_widen_desc &desc)
+moe_status dequantise_weights(moe_launch *launch, const moe_widen_desc &desc)
 {
     const Device &device = device_of(launch);
     const Segments segments(device, ceil_div(desc.out.shape[1], lines_at_once), desc.out.shape[2]);
@@ -63,7 +63,7 @@ moe_status widen_weights(moe_launch *launch, const moe_widen_desc &desc)
                                               {desc.weight, desc.scaling},
                                               data_of<T>(desc.out),
                                               int(desc.out.shape[1])};
-            return enqueue(launch, widen_kernel<Format, T>, grid, params);
+            return enqueue(launch, dequantise_kernel<Format, T>, grid, params);
         });
     });
 }

@@ -51,7 +51,7 @@ constexpr int shortfall = MOE_CODES_SHORTFALL(Format::exponent, exponent_width<T
 
 /* Code i of each half of a word, as a pair of T that is 2^shortfall too small. */
 template <typename Format, typename T, bool MayBeNan = true>
-__device__ inline uint32_t decode_pair(uint32_t word, int i)
+__device__ inline uint32_t dequantise_pair(uint32_t word, int i)
 {
     const uint32_t codes = word << (16 - (i + 1) * Format::width);
     uint32_t pair =
@@ -65,7 +65,7 @@ __device__ inline uint32_t decode_pair(uint32_t word, int i)
 
 /* A chunk of a line as it is stored. */
 template <typename Format>
-struct CodedChunk {
+struct QuantChunk {
     static constexpr int bytes = chunk_size * Format::width / 8;
     struct alignas(bytes) Words {
         uint32_t at[bytes / 4];
@@ -80,7 +80,7 @@ struct CodedChunk {
         Chunk<float> chunk;
 #pragma unroll
         for (int i = 0; i < chunk_size / 2; i++) {
-            const uint32_t pair = decode_pair<Format, f16>(words.at[i / pairs], i % pairs);
+            const uint32_t pair = dequantise_pair<Format, f16>(words.at[i / pairs], i % pairs);
             chunk[i / pairs * 2 * pairs + i % pairs] = widen_low<f16>(pair);
             chunk[i / pairs * 2 * pairs + i % pairs + pairs] = widen_high<f16>(pair);
         }
@@ -89,22 +89,22 @@ struct CodedChunk {
 };
 
 template <typename Format>
-struct CodedLine {
+struct QuantLine {
     const uint8_t *codes;
     const typename Format::Scale *scales;
 };
 
 /* A weight that is not transposed. */
 template <typename Format>
-struct CodedWeight {
+struct QuantWeight {
     const uint8_t *codes;
     const typename Format::Scale *scales;
     int64_t code_stride[2]; /* in bytes */
     int64_t scale_stride[3];
     unsigned block_out, block_in;
 
-    CodedWeight() = default;
-    CodedWeight(const moe_tensor &weight, const moe_scaling &scaling)
+    QuantWeight() = default;
+    QuantWeight(const moe_tensor &weight, const moe_scaling &scaling)
         : codes(data_of<uint8_t>(weight)), scales(data_of<typename Format::Scale>(scaling.scales)),
           code_stride{weight.stride[0] * Format::width / 8, weight.stride[1] * Format::width / 8},
           scale_stride{scaling.scales.stride[0], scaling.scales.stride[1],
@@ -113,7 +113,7 @@ struct CodedWeight {
     {
     }
 
-    __device__ CodedLine<Format> line(int expert, unsigned output) const
+    __device__ QuantLine<Format> line(int expert, unsigned output) const
     {
         const unsigned block = is_same<Format, Mxfp4> ? output : output / block_out;
         return {codes + expert * code_stride[0] + output * code_stride[1],
@@ -127,9 +127,9 @@ struct CodedWeight {
     }
 
     /* `count` codes are left in the line, at any address. Any more read as 0. */
-    __device__ CodedChunk<Format> fetch(CodedLine<Format> from, unsigned column, int count) const
+    __device__ QuantChunk<Format> fetch(QuantLine<Format> from, unsigned column, int count) const
     {
-        using Stored = CodedChunk<Format>;
+        using Stored = QuantChunk<Format>;
         const uint8_t *first = from.codes + column / chunk_size * Stored::bytes;
         Stored chunk = {{}, from.scales[scale_at(column)]};
         if (count >= chunk_size && reinterpret_cast<uintptr_t>(first) % Stored::bytes == 0) {

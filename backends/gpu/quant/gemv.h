@@ -9,18 +9,18 @@
 namespace moe
 {
 
-constexpr int coded_tile_rows = 8;
+constexpr int quant_tile_rows = 8;
 
 /* The most rows, on average, that an expert may have. */
-constexpr int most_coded_rows = 32;
+constexpr int most_quant_rows = 32;
 
 template <typename Format, typename T, typename Act>
-struct CodedRowGemm : RowGemm<T, Act> {
-    CodedWeight<Format> coded[2];
+struct QuantGemvParams : RowGemm<T, Act> {
+    QuantWeight<Format> quant[2];
 
-    CodedRowGemm(const moe_launch *launch, const moe_row_gemm_desc &desc, int columns)
-        : RowGemm<T, Act>(launch, desc, coded_tile_rows, columns),
-          coded{{desc.scaling.is_transposed ? moe_tensor_transpose(desc.weight) : desc.weight,
+    QuantGemvParams(const moe_launch *launch, const moe_row_gemm_desc &desc, int columns)
+        : RowGemm<T, Act>(launch, desc, quant_tile_rows, columns),
+          quant{{desc.scaling.is_transposed ? moe_tensor_transpose(desc.weight) : desc.weight,
                  desc.scaling},
                 {desc.weight2, desc.scaling2}}
     {
@@ -28,14 +28,14 @@ struct CodedRowGemm : RowGemm<T, Act> {
 
     /* The line behind a tile's column, or its first if there is no such column. */
     template <int Columns>
-    __device__ CodedLine<Format> line(const RowTile<coded_tile_rows, Columns> &tile, int c) const
+    __device__ QuantLine<Format> line(const RowTile<quant_tile_rows, Columns> &tile, int c) const
     {
         int left;
         tile.column(*this, c, &left);
         c = left > 0 ? c : 0;
         const int column = tile.column(*this, c, &left);
         const bool joined = (this->extras & MOE_EXTRA_JOIN_OUT) && c >= Columns / 2;
-        const CodedWeight<Format> weight = joined ? coded[1] : coded[0];
+        const QuantWeight<Format> weight = joined ? quant[1] : quant[0];
         return weight.line(tile.expert, column - (joined ? this->width / 2 : 0));
     }
 };
@@ -43,7 +43,7 @@ struct CodedRowGemm : RowGemm<T, Act> {
 /* Each direction has only the extras that core asks of it, and the way back has one weight. None
  * runs under MOE_BATCH_INVARIANT, as which kernel does, and so a token's bits, depends on the
  * batch. */
-inline bool coded_tiles_can_run(const moe_row_gemm_desc &desc)
+inline bool quant_tiles_can_run(const moe_row_gemm_desc &desc)
 {
     constexpr uint32_t only_forward = MOE_EXTRA_ACTIVATION | MOE_EXTRA_BIAS | MOE_EXTRA_JOIN_OUT;
     const uint32_t lacking =
@@ -60,10 +60,10 @@ inline bool coded_tiles_can_run(const moe_row_gemm_desc &desc)
 }
 
 /* Whether they can run forward, and there are few enough rows that they should. */
-inline bool coded_tiles_accept(const moe_row_gemm_desc &desc)
+inline bool quant_tiles_accept(const moe_row_gemm_desc &desc)
 {
-    return coded_tiles_can_run(desc) && !desc.scaling.is_transposed &&
-           desc.map.rows <= int64_t(desc.map.experts) * most_coded_rows;
+    return quant_tiles_can_run(desc) && !desc.scaling.is_transposed &&
+           desc.map.rows <= int64_t(desc.map.experts) * most_quant_rows;
 }
 
 } // namespace moe

@@ -8,14 +8,14 @@ namespace moe
 namespace
 {
 
-constexpr int threads = 256, rows = coded_tile_rows, columns = 32, lines_at_once = 4;
+constexpr int threads = 256, rows = quant_tile_rows, columns = 32, lines_at_once = 4;
 constexpr int back_columns = threads / rows * chunk_size;
 
 template <typename Format, typename T>
-using Params = CodedRowGemm<Format, T, Activation<float>>;
+using Params = QuantGemvParams<Format, T, Activation<float>>;
 
 template <typename Format, typename T>
-__global__ void __launch_bounds__(threads) coded_kernel(const Params<Format, T> p)
+__global__ void __launch_bounds__(threads) quant_kernel(const Params<Format, T> p)
 {
     __shared__ RowList<float, rows> list;
     __shared__ Pack<float> staged_packs[rows * columns / 4];
@@ -27,17 +27,17 @@ __global__ void __launch_bounds__(threads) coded_kernel(const Params<Format, T> 
 
     for (int first = warp_in_block() * lines_at_once; first < columns;
          first += threads / warp * lines_at_once) {
-        CodedLine<Format> lines[lines_at_once];
+        QuantLine<Format> lines[lines_at_once];
 #pragma unroll
         for (int j = 0; j < lines_at_once; j++)
             lines[j] = p.line(tile, first + j);
         float sums[rows][lines_at_once] = {};
         for (int k = lane_index() * chunk_size; k < p.depth; k += warp * chunk_size) {
-            CodedChunk<Format> stored[lines_at_once];
+            QuantChunk<Format> stored[lines_at_once];
             Chunk<float> weights[lines_at_once];
 #pragma unroll
             for (int j = 0; j < lines_at_once; j++)
-                stored[j] = p.coded[0].fetch(lines[j], k, p.depth - k);
+                stored[j] = p.quant[0].fetch(lines[j], k, p.depth - k);
 #pragma unroll
             for (int j = 0; j < lines_at_once; j++)
                 weights[j] = stored[j].widened();
@@ -72,7 +72,7 @@ __global__ void __launch_bounds__(threads) coded_kernel(const Params<Format, T> 
 /* On the way back a line is a step of the depth, and a thread has a chunk of one row. This is
  * slower than widening, and only stands in for a port's kernel that an address does not fit. */
 template <typename Format, typename T>
-__global__ void __launch_bounds__(threads) coded_back_kernel(const Params<Format, T> p)
+__global__ void __launch_bounds__(threads) quant_back_kernel(const Params<Format, T> p)
 {
     __shared__ RowList<float, rows> list;
     __shared__ Pack<float> staged_packs[rows * back_columns / 4];
@@ -90,8 +90,8 @@ __global__ void __launch_bounds__(threads) coded_back_kernel(const Params<Format
         const T *in = p.in[list.in[row]];
 #pragma unroll 4
         for (int k = 0; k < p.depth; k++) {
-            const CodedLine<Format> line = p.coded[0].line(tile.expert, k);
-            sums.add(p.coded[0].fetch(line, column, left).widened().times(widen(in[k])));
+            const QuantLine<Format> line = p.quant[0].line(tile.expert, k);
+            sums.add(p.quant[0].fetch(line, column, left).widened().times(widen(in[k])));
         }
     }
     store_chunk<true>(staged + threadIdx.x * chunk_size, chunk_size, sums);
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(threads) coded_back_kernel(const Params<Format
 bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
     *scratch_bytes = scale_parts_bytes(desc, back_columns);
-    return coded_tiles_accept(desc);
+    return quant_tiles_accept(desc);
 }
 
 moe_status launch_tiles(moe_launch *launch, const moe_row_gemm_desc &desc)
@@ -115,7 +115,7 @@ moe_status launch_tiles(moe_launch *launch, const moe_row_gemm_desc &desc)
             using Format = decltype(format);
             using T = decltype(type);
             return run_row_gemm(
-                launch, desc, back ? coded_back_kernel<Format, T> : coded_kernel<Format, T>,
+                launch, desc, back ? quant_back_kernel<Format, T> : quant_kernel<Format, T>,
                 Params<Format, T>(launch, desc, back ? back_columns : columns), threads, 0);
         });
     });
@@ -123,10 +123,10 @@ moe_status launch_tiles(moe_launch *launch, const moe_row_gemm_desc &desc)
 
 } // namespace
 
-const RowGemmKernel *portable_coded_row_gemm()
+const RowGemmKernel *portable_quant_gemv()
 {
-    static const RowGemmKernel kernel = {"portable/decode_quantised", tier_portable, accepts,
-                                         nullptr, launch_tiles};
+    static const RowGemmKernel kernel = {"portable/quant_gemv", tier_portable, accepts, nullptr,
+                                         launch_tiles};
     return &kernel;
 }
 

@@ -5,7 +5,7 @@
 #define IN_FLIGHT 8
 #define LEVELS (GEMM_ITEMS / (ACROSS_COLUMNS / 4))
 
-KERNEL(GEMM_ITEMS) void decode_along(ROW_PRODUCT)
+KERNEL(GEMM_ITEMS) void gemv_along(ROW_PRODUCT)
 {
     local real parts[ALONG_COLUMNS][LANES + 1];
     OPEN_ROW_PRODUCT;
@@ -36,7 +36,7 @@ KERNEL(GEMM_ITEMS) void decode_along(ROW_PRODUCT)
     finish_along(&p, r, corner, parts, sum.x + sum.y + sum.z + sum.w);
 }
 
-KERNEL(GEMM_ITEMS) void decode_across(ROW_PRODUCT)
+KERNEL(GEMM_ITEMS) void gemv_across(ROW_PRODUCT)
 {
     local real parts[LEVELS][ACROSS_COLUMNS];
     OPEN_ROW_PRODUCT;

@@ -3,21 +3,21 @@
 #include "backends/common/formats.h"
 #include "backends/opencl/kernels/gemv.h"
 
-typedef struct coded_line {
+typedef struct quant_line {
     global const uchar *codes;
     tensor scales;
     long first_scale;
     int block_in, length;
     bool is_mx;
-} coded_line;
+} quant_line;
 
 #define SCALING TENSOR(scales), const int block_out, const int block_in
 
-FUNCTION coded_line line_of(tensor weight, tensor scales, int block_out, int block_in, int expert,
+FUNCTION quant_line line_of(tensor weight, tensor scales, int block_out, int block_in, int expert,
                             int output)
 {
     const bool is_mx = weight.dtype == MOE_E2M1;
-    const coded_line line = {(global const uchar *)weight.data +
+    const quant_line line = {(global const uchar *)weight.data +
                                  (at(weight, expert, output) >> is_mx),
                              scales,
                              at(scales, expert, output / block_out),
@@ -39,7 +39,7 @@ FUNCTION uchar8 load_bytes(global const uchar *from, int count)
 }
 
 /* The values from `column` on, and zeros past the line's end. */
-FUNCTION float8 decode(const coded_line *line, int column)
+FUNCTION float8 dequantise(const quant_line *line, int column)
 {
     const long scale_at = line->first_scale + column / line->block_in * line->scales.stride[2];
     uint8 halves;
@@ -65,8 +65,8 @@ FUNCTION float8 decode(const coded_line *line, int column)
     return vload_half8(0, (private const half *)&bits) * factor * scale;
 }
 
-/* As decode_along. */
-KERNEL(GEMM_ITEMS) void decode_quantised(ROW_PRODUCT, SCALING)
+/* As gemv_along. */
+KERNEL(GEMM_ITEMS) void quant_gemv(ROW_PRODUCT, SCALING)
 {
     local real parts[ALONG_COLUMNS][LANES + 1];
     OPEN_ROW_PRODUCT;
@@ -77,10 +77,10 @@ KERNEL(GEMM_ITEMS) void decode_quantised(ROW_PRODUCT, SCALING)
     real4 sum = 0;
     if (r.expert >= 0 && output < out.columns) {
         global const storage *x = input_of(&p, r);
-        const coded_line line = line_of(weight, scales, block_out, block_in, r.expert, output);
+        const quant_line line = line_of(weight, scales, block_out, block_in, r.expert, output);
 #pragma unroll 4
         for (int d = item_index() % LANES * 8; d < in.columns; d += 8 * LANES) {
-            const float8 values = decode(&line, d);
+            const float8 values = dequantise(&line, d);
             sum += widen(load_quad(x + d, 1, in.columns - d, packed)) * values.lo +
                    widen(load_quad(x + d + 4, 1, in.columns - d - 4, packed)) * values.hi;
         }
@@ -89,7 +89,7 @@ KERNEL(GEMM_ITEMS) void decode_quantised(ROW_PRODUCT, SCALING)
 }
 
 /* A group takes one of each expert's `outputs` lines. */
-KERNEL(ITEMS) void widen_weights(MAP, TENSOR(weight), SCALING, TENSOR(out), const int outputs)
+KERNEL(ITEMS) void dequantise_weights(MAP, TENSOR(weight), SCALING, TENSOR(out), const int outputs)
 {
     OPEN_MAP;
     OPEN(weight);
@@ -98,10 +98,10 @@ KERNEL(ITEMS) void widen_weights(MAP, TENSOR(weight), SCALING, TENSOR(out), cons
     const int expert = group_index() / outputs, output = group_index() % outputs;
     if (count_rows(map, expert) <= 0)
         return;
-    const coded_line line = line_of(weight, scales, block_out, block_in, expert, output);
+    const quant_line line = line_of(weight, scales, block_out, block_in, expert, output);
     for (int column = 8 * item_index(); column < out.columns; column += 8 * ITEMS) {
         float values[8];
-        vstore8(decode(&line, column), 0, values);
+        vstore8(dequantise(&line, column), 0, values);
         for (int i = 0; i < 8 && column + i < out.columns; i++)
             store(out, at(out, expert, output) + column + i, values[i]);
     }

@@ -5,7 +5,7 @@
 
 #include "backends/cpu/kernels/quant/formats.h"
 
-static void widen_work(const void *job, const cpu_worker *worker)
+static void dequantise_work(const void *job, const cpu_worker *worker)
 {
     const moe_widen_desc *desc = job;
     const moe_tensor *out = &desc->out;
@@ -15,19 +15,19 @@ static void widen_work(const void *job, const cpu_worker *worker)
         const host_range rows = host_map_rows(&desc->map, expert, expert + 1);
         for (int64_t first = 0; rows.end > rows.begin && first < out->shape[2]; first += SPAN) {
             const int64_t count = host_min(SPAN, out->shape[2] - first);
-            const coded_lines from =
-                coded_lines_of(&desc->weight, &desc->scaling, expert, line, first);
+            const quant_lines from =
+                quant_lines_of(&desc->weight, &desc->scaling, expert, line, first);
             moe_real values[SPAN];
-            decode_line(values, &from, 0, count);
+            dequantise_line(values, &from, 0, count);
             narrow(host_at3(out, expert, line, first), out->dtype, 1, values, count);
         }
     }
 }
 
-static moe_status widen_weights(const moe_launch *launch, const void *argument)
+static moe_status dequantise_weights(const moe_launch *launch, const void *argument)
 {
     const moe_widen_desc *desc = argument;
-    return moe_cpu_run(launch, desc->out.shape[0] * desc->out.shape[1], widen_work, desc);
+    return moe_cpu_run(launch, desc->out.shape[0] * desc->out.shape[1], dequantise_work, desc);
 }
 
 #endif

@@ -8,7 +8,7 @@
 enum { CODE_RUN = 32 /* codes that share a scale in every format */ };
 
 /* Part of one expert's weight, as it is stored: each line is one output's codes. */
-typedef struct coded_lines {
+typedef struct quant_lines {
     moe_dtype dtype;
     const moe_scaling *scaling;
     const uint8_t *codes; /* the part's first */
@@ -16,9 +16,9 @@ typedef struct coded_lines {
     int64_t expert;
     int64_t first_line;
     int64_t first_column; /* a multiple of CODE_RUN */
-} coded_lines;
+} quant_lines;
 
-INLINE int is_coded(moe_dtype dtype)
+INLINE int is_quantised(moe_dtype dtype)
 {
     return dtype == MOE_E2M1 || dtype == MOE_E4M3;
 }
@@ -29,23 +29,23 @@ INLINE int64_t run_bytes(moe_dtype dtype, int64_t count)
 }
 
 /* The part from element [expert,i,j] on, of a weight as its descriptor has it. */
-static inline coded_lines coded_lines_of(const moe_tensor *weight, const moe_scaling *scaling,
+static inline quant_lines quant_lines_of(const moe_tensor *weight, const moe_scaling *scaling,
                                          int64_t expert, int64_t i, int64_t j)
 {
     const int64_t first =
         expert * weight->stride[0] + i * weight->stride[1] + j * weight->stride[2];
-    const int turned = scaling->is_transposed;
-    return (coded_lines){weight->dtype,
+    const int transposed = scaling->is_transposed;
+    return (quant_lines){weight->dtype,
                          scaling,
                          (const uint8_t *)host_data(weight) + run_bytes(weight->dtype, first),
-                         run_bytes(weight->dtype, weight->stride[turned ? 2 : 1]),
+                         run_bytes(weight->dtype, weight->stride[transposed ? 2 : 1]),
                          expert,
-                         turned ? j : i,
-                         turned ? i : j};
+                         transposed ? j : i,
+                         transposed ? i : j};
 }
 
 /* Where a line's first scale lies among `scales`. */
-INLINE int64_t first_scale(const coded_lines *from, int64_t line)
+INLINE int64_t first_scale(const quant_lines *from, int64_t line)
 {
     const int64_t *stride = from->scaling->scales.stride;
     return from->expert * stride[0] +
@@ -84,7 +84,7 @@ INLINE moe_real code_factor(moe_dtype dtype)
                              : 1 << MOE_CODES_SHORTFALL(MOE_E4M3_EXPONENT, MOE_F16_EXPONENT);
 }
 
-INLINE void decode_run(moe_real *to, const uint8_t *codes, moe_dtype dtype, moe_real scale)
+INLINE void dequantise_run(moe_real *to, const uint8_t *codes, moe_dtype dtype, moe_real scale)
 {
     uint16_t halves[CODE_RUN];
     codes_to_halves(halves, codes, dtype);
@@ -93,8 +93,8 @@ INLINE void decode_run(moe_real *to, const uint8_t *codes, moe_dtype dtype, moe_
         vec_store(to + i, vec_load_f16(halves + i) * code_factor(dtype) * scale);
 }
 
-INLINE void decode_line_of(moe_real *to, const coded_lines *from, moe_dtype dtype, int64_t line,
-                           int64_t count)
+INLINE void dequantise_line_of(moe_real *to, const quant_lines *from, moe_dtype dtype, int64_t line,
+                               int64_t count)
 {
     const uint8_t *codes = from->codes + line * from->step;
     const void *scales = host_data(&from->scaling->scales);
@@ -106,11 +106,11 @@ INLINE void decode_line_of(moe_real *to, const coded_lines *from, moe_dtype dtyp
         const moe_real scale = dtype == MOE_E2M1 ? e8m0_value(((const uint8_t *)scales)[at])
                                                  : ((const float *)scales)[at];
         if (first + CODE_RUN <= count) {
-            decode_run(to + first, codes + run_bytes(dtype, first), dtype, scale);
+            dequantise_run(to + first, codes + run_bytes(dtype, first), dtype, scale);
         } else {
             uint8_t last[CODE_RUN] = {0};
             memcpy(last, codes + run_bytes(dtype, first), (size_t)run_bytes(dtype, count - first));
-            decode_run(to + first, last, dtype, scale);
+            dequantise_run(to + first, last, dtype, scale);
         }
         within += CODE_RUN;
         at += within == block ? stride : 0;
@@ -119,12 +119,12 @@ INLINE void decode_line_of(moe_real *to, const coded_lines *from, moe_dtype dtyp
 }
 
 /* Writes `count` values, rounded up to whole runs. */
-static void decode_line(moe_real *to, const coded_lines *from, int64_t line, int64_t count)
+static void dequantise_line(moe_real *to, const quant_lines *from, int64_t line, int64_t count)
 {
     if (from->dtype == MOE_E2M1)
-        decode_line_of(to, from, MOE_E2M1, line, count);
+        dequantise_line_of(to, from, MOE_E2M1, line, count);
     else
-        decode_line_of(to, from, MOE_E4M3, line, count);
+        dequantise_line_of(to, from, MOE_E4M3, line, count);
 }
 
 #endif

@@ -58,15 +58,15 @@ typedef struct mxfp4_state {
     moe_real scales[256][RUN_WORDS];
 #ifdef TIER_INTEGER_ROWS
     integer_table integers;
-    integer_inputs split[TIER_INTEGER_ROWS][FEW_DEPTH / LOAD_CODES];
-    int32_t split_until[FEW_DEPTH / LOAD_CODES]; /* the next load that integers cannot hold */
+    integer_inputs whole[TIER_INTEGER_ROWS][GEMV_DEPTH / LOAD_CODES];
+    int32_t exact_until[GEMV_DEPTH / LOAD_CODES]; /* the next load that integers cannot hold */
 #endif
 } mxfp4_state;
 
 static void mxfp4_fill_tables(mxfp4_state *state)
 {
     static const uint8_t all_codes[CODE_RUN / 2] = {0x10, 0x32, 0x54, 0x76, 0x98, 0xba, 0xdc, 0xfe};
-    decode_run(state->values, all_codes, MOE_E2M1, 1);
+    dequantise_run(state->values, all_codes, MOE_E2M1, 1);
     state->codes = nibble_table_of(state->values);
     for (uint32_t scale = 0; scale < 256; scale++)
         for (int i = 0; i < RUN_WORDS; i++)
@@ -78,7 +78,7 @@ static void mxfp4_fill_tables(mxfp4_state *state)
 
 /* Puts `count` inputs of each row in the order of the codes, and zeros after them up to a whole
  * load. */
-static void mxfp4_arrange_inputs(mxfp4_state *state, few_inputs *in, int rows, int64_t count)
+static void mxfp4_arrange_inputs(mxfp4_state *state, gemv_inputs *in, int rows, int64_t count)
 {
     for (int i = 0; i < rows; i++) {
         span_zero(in[i] + count, host_round_up(count, LOAD_CODES) - count);
@@ -94,9 +94,9 @@ static void mxfp4_arrange_inputs(mxfp4_state *state, few_inputs *in, int rows, i
     int32_t until = (int32_t)(count / LOAD_CODES);
     for (int32_t load = until - 1; rows <= TIER_INTEGER_ROWS && load >= 0; load--) {
         for (int i = 0; i < rows; i++)
-            if (!split_inputs(&state->split[i][load], in[i] + (int64_t)load * LOAD_CODES))
+            if (!to_integers(&state->whole[i][load], in[i] + (int64_t)load * LOAD_CODES))
                 until = load;
-        state->split_until[load] = until;
+        state->exact_until[load] = until;
     }
 #else
     (void)state;
@@ -138,11 +138,11 @@ INLINE void next_load(int rows, mxfp4_places *at)
 }
 
 /* Takes loads for as long as integers hold their inputs. */
-INLINE void add_integer_loads(int rows, vec dots[CODE_STREAMS][FEW_ROWS], const mxfp4_state *state,
+INLINE void add_integer_loads(int rows, vec dots[CODE_STREAMS][GEMV_ROWS], const mxfp4_state *state,
                               mxfp4_places *at)
 {
 #ifdef TIER_INTEGER_ROWS
-    const int64_t end = rows <= TIER_INTEGER_ROWS ? state->split_until[at->load] : 0;
+    const int64_t end = rows <= TIER_INTEGER_ROWS ? state->exact_until[at->load] : 0;
     for (; at->load < end; next_load(rows, at)) {
         UNROLL
         for (int s = 0; s < code_streams(rows); s++) {
@@ -152,7 +152,7 @@ INLINE void add_integer_loads(int rows, vec dots[CODE_STREAMS][FEW_ROWS], const 
             UNROLL
             for (int i = 0; i < rows; i++)
                 dots[s][i] =
-                    vec_fma(integer_sums(&state->split[i][at->load], codes), scales, dots[s][i]);
+                    vec_fma(integer_sums(&state->whole[i][at->load], codes), scales, dots[s][i]);
         }
     }
 #else
@@ -160,8 +160,8 @@ INLINE void add_integer_loads(int rows, vec dots[CODE_STREAMS][FEW_ROWS], const 
 #endif
 }
 
-INLINE void add_load(int rows, vec dots[CODE_STREAMS][FEW_ROWS], const mxfp4_state *state,
-                     few_inputs *in, const mxfp4_places *at, int64_t runs)
+INLINE void add_load(int rows, vec dots[CODE_STREAMS][GEMV_ROWS], const mxfp4_state *state,
+                     gemv_inputs *in, const mxfp4_places *at, int64_t runs)
 {
     const int is_last = runs < LOAD_RUNS;
     UNROLL
@@ -188,8 +188,8 @@ INLINE void add_load(int rows, vec dots[CODE_STREAMS][FEW_ROWS], const mxfp4_sta
 }
 
 /* dots[s][i] += the first `count` values of stream s times row i of the inputs, still in lanes. */
-INLINE void mxfp4_dots(int rows, vec dots[CODE_STREAMS][FEW_ROWS], const mxfp4_state *state,
-                       few_inputs *in, mxfp4_places at, int64_t count)
+INLINE void mxfp4_dots(int rows, vec dots[CODE_STREAMS][GEMV_ROWS], const mxfp4_state *state,
+                       gemv_inputs *in, mxfp4_places at, int64_t count)
 {
     const int64_t loads = count / LOAD_CODES;
     for (int64_t first = 0; first < count / CODE_RUN; first += CACHE_LINE)
@@ -207,15 +207,15 @@ INLINE void mxfp4_dots(int rows, vec dots[CODE_STREAMS][FEW_ROWS], const mxfp4_s
         add_load(rows, dots, state, in, &at, runs);
 }
 
-INLINE void mxfp4_dot_lines(int rows, few_sums *sums, const mxfp4_state *state, few_inputs *in,
-                            const coded_lines *from, int64_t lines, int64_t length,
+INLINE void mxfp4_dot_lines(int rows, gemv_sums *sums, const mxfp4_state *state, gemv_inputs *in,
+                            const quant_lines *from, int64_t lines, int64_t length,
                             int64_t scale_stride)
 {
     const moe_tensor *scales = &from->scaling->scales;
     const uint8_t *first = (const uint8_t *)host_data(scales) + first_scale(from, 0);
     for (int64_t turn = 0; turn * code_streams(rows) < lines; turn++) {
         mxfp4_places at = {.scale_stride = scale_stride};
-        vec dots[CODE_STREAMS][FEW_ROWS] = {{{0}}};
+        vec dots[CODE_STREAMS][GEMV_ROWS] = {{{0}}};
         UNROLL
         for (int s = 0; s < code_streams(rows); s++) {
             const int64_t line = stream_line(lines, code_streams(rows), turn, s);
@@ -232,14 +232,14 @@ INLINE void mxfp4_dot_lines(int rows, few_sums *sums, const mxfp4_state *state, 
     }
 }
 
-static __attribute__((noinline)) void mxfp4_stream(int rows, few_sums *sums,
-                                                   const mxfp4_state *state, few_inputs *in,
-                                                   const coded_lines *from, int64_t lines,
+static __attribute__((noinline)) void mxfp4_stream(int rows, gemv_sums *sums,
+                                                   const mxfp4_state *state, gemv_inputs *in,
+                                                   const quant_lines *from, int64_t lines,
                                                    int64_t length)
 {
     const int64_t stride = from->scaling->scales.stride[2];
     UNROLL
-    for (int fixed = 1; fixed <= FEW_ROWS; fixed++)
+    for (int fixed = 1; fixed <= GEMV_ROWS; fixed++)
         if (fixed == rows && code_streams(fixed) > 2 && stride == 1) /* frees registers */
             mxfp4_dot_lines(fixed, sums, state, in, from, lines, length, 1);
         else if (fixed == rows)

@@ -19,7 +19,7 @@ typedef struct integer_inputs {
 } integer_inputs;
 
 /* Takes one load of shuffled inputs. Returns whether `to` holds every one of them exactly. */
-static int split_inputs(integer_inputs *to, const float *in)
+static int to_integers(integer_inputs *to, const float *in)
 {
     enum { UNIT = 7 + MOST_SHIFT + 1 }; /* binades under the largest input */
     __m256i largest = _mm256_set1_epi32(UNIT + 1);

@@ -33,7 +33,7 @@ __device__ inline uint32_t scales_of(const Ring &ring)
 
 /* For load_rows: one loading warp's box, step after step. */
 template <typename Format, bool transposed>
-struct CodedBoxes {
+struct QuantBoxes {
     static constexpr int bytes = box * box * Format::width / 8;
     static_assert(bytes <= box_bytes / 2);
     static constexpr bool is_mx = is_same<Format, Mxfp4>;
@@ -47,7 +47,7 @@ struct CodedBoxes {
     const typename Format::Scale *next[lines];
     decltype(+typename Format::Scale{}) fetched[lines] = {};
 
-    __device__ CodedBoxes(const RowParams &params, const RowTile &tile, int warp) : p(params)
+    __device__ QuantBoxes(const RowParams &params, const RowTile &tile, int warp) : p(params)
     {
         const Scales &scales = p.scales[p.columns.run_of(warp)];
         const int first = p.columns.start_of(tile.across, warp);
@@ -121,7 +121,7 @@ __device__ inline uint32_t scaled_pair(uint32_t word, int i, uint32_t low, uint3
     if constexpr (is_same<Format, Fp8>) {
         word = e4m3_as_f16(word);
     } else {
-        word = sm80::Isa::multiply_pairs<T>(decode_pair<Format, T>(word, i),
+        word = sm80::Isa::multiply_pairs<T>(dequantise_pair<Format, T>(word, i),
                                             power_of_two_pair<T>(shortfall<Format, T>));
         if constexpr (is_same<T, bf16>) /* which holds every scale */
             return sm80::Isa::multiply_pairs<T>(word, sm80::Isa::join_halves(low, high, true));
@@ -173,7 +173,7 @@ struct Decoder<Format, T, false> {
         first_scale = warp / 4 * 2 * box_scale_bytes + (Box::is_mx ? line * sizeof(float) : 0);
     }
 
-    __device__ void decode(const Ring &ring, int block, Fragments &fragments) const
+    __device__ void dequantise(const Ring &ring, int block, Fragments &fragments) const
     {
         const uint32_t pairs = ring.b() + first_pair;
         const uint32_t scales =
@@ -227,7 +227,7 @@ struct Decoder<Format, T, true> {
                       Box::is_mx * (warp % 2 * block_scale_bytes + own_line * sizeof(float));
     }
 
-    __device__ void decode(const Ring &ring, int block, Fragments &fragments) const
+    __device__ void dequantise(const Ring &ring, int block, Fragments &fragments) const
     {
         const uint32_t scales = scales_of(ring) + first_scale;
         uint32_t words[packs][4];

@@ -1,9 +1,9 @@
 /* The row GEMM for quantised weights on wgmma. Its tiles, loader and epilogues are row_gemm.cu's,
- * but the product is turned: only A can come from registers, so the decoded weights are A, and the
- * tile's rows are B. Each multiplying warpgroup has half of the columns, for all the rows.
+ * but the product is transposed: only A can come from registers, so the decoded weights are A, and
+ * the tile's rows are B. Each multiplying warpgroup has half of the columns, for all the rows.
  *
- * A finished tile is rounded and turned back on its way to shared memory, where it takes the second
- * half of each box. Each warp then finds its 16 rows there, during the next tile's steps. */
+ * A finished tile is rounded and transposed back on its way to shared memory, where it takes the
+ * second half of each box. Each warp then finds its 16 rows there, during the next tile's steps. */
 #include "backends/cuda/sm90/kernels.h"
 #include "backends/cuda/sm90/quant/decoder.h"
 #include "backends/cuda/sm90/row_epilogue.h"
@@ -44,7 +44,7 @@ __device__ inline void start_block(float (&sums)[tile_sums], const Fragments &we
 
 /* One block is decoded while the one before it is multiplied. */
 template <int rows, typename T, typename Decoder, typename Between>
-__device__ inline void run_coded_steps(float (&sums)[tile_sums], Reader &ring,
+__device__ inline void run_quant_steps(float (&sums)[tile_sums], Reader &ring,
                                        const Decoder &decoder, const Work &work, Between between)
 {
     Fragments first, second;
@@ -53,12 +53,12 @@ __device__ inline void run_coded_steps(float (&sums)[tile_sums], Reader &ring,
 #pragma unroll 1
     do {
         ring.wait_until_full();
-        decoder.decode(ring, 0, first);
+        decoder.dequantise(ring, 0, first);
         start_block<T, rows>(sums, first, ring, 0, step);
         wait_for_products<1>();
         if (step > 0)
             ring.release_previous();
-        decoder.decode(ring, 1, second);
+        decoder.dequantise(ring, 1, second);
         start_block<T, rows>(sums, second, ring, 1, true);
         ring.step++;
         if (__builtin_expect(step >= due, false))
@@ -128,8 +128,8 @@ struct OwnColumns {
 };
 
 template <typename T>
-__device__ inline void stage_turned(const Ring &ring, int warp, int rows,
-                                    const float (&sums)[tile_sums])
+__device__ inline void stage_transposed(const Ring &ring, int warp, int rows,
+                                        const float (&sums)[tile_sums])
 {
     const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -166,7 +166,7 @@ __device__ inline void stage_pairs(const Ring &ring, int warp, int rows,
 }
 
 template <typename Format, typename T, bool transposed, Epilogue kind>
-__device__ inline void multiply_coded_rows(const RowParams &p, int warp)
+__device__ inline void multiply_quant_rows(const RowParams &p, int warp)
 {
     using OwnDecoder = Decoder<Format, T, transposed>;
     Reader ring;
@@ -193,9 +193,9 @@ __device__ inline void multiply_coded_rows(const RowParams &p, int warp)
         if (!has_work)
             skip_steps(ring, work, between);
         else if (tile.rows > box)
-            run_coded_steps<tile_height, T>(sums, ring, decoder, work, between);
+            run_quant_steps<tile_height, T>(sums, ring, decoder, work, between);
         else
-            run_coded_steps<box, T>(sums, ring, decoder, work, between);
+            run_quant_steps<box, T>(sums, ring, decoder, work, between);
 
         if (biased)
             own.add_bias(sums);
@@ -205,7 +205,7 @@ __device__ inline void multiply_coded_rows(const RowParams &p, int warp)
         if (has_work && transposed)
             stage_pairs<T, OwnDecoder>(ring, warp, tile.rows, sums);
         else if (has_work)
-            stage_turned<T>(ring, warp, tile.rows, sums);
+            stage_transposed<T>(ring, warp, tile.rows, sums);
         if (const RowTile rows = tile.of_warp(warp); rows.rows > 0)
             backlog.begin(rows);
     }
@@ -213,14 +213,14 @@ __device__ inline void multiply_coded_rows(const RowParams &p, int warp)
 
 template <typename Format, typename T, bool transposed, Epilogue kind>
 __global__ void __launch_bounds__(block_threads, 1)
-    coded_kernel(const __grid_constant__ RowParams p)
+    quant_kernel(const __grid_constant__ RowParams p)
 {
-    using Boxes = CodedBoxes<Format, transposed>;
+    using Boxes = QuantBoxes<Format, transposed>;
     if (threadIdx.x == 32)
         prefetch_map(p.weight[0]);
     enter_block(p.in.gathered, Boxes::storing_lanes);
     run_block<72>([&](int warp) { load_rows<Boxes>(p, warp); },
-                  [&](int warp) { multiply_coded_rows<Format, T, transposed, kind>(p, warp); });
+                  [&](int warp) { multiply_quant_rows<Format, T, transposed, kind>(p, warp); });
 }
 
 /* With more rows it is cheaper to have core widen the weights once, as decoding makes a tile take
@@ -232,7 +232,7 @@ bool is_worthwhile(const Device &device, const moe_row_gemm_desc &desc)
     constexpr int most_rows = 11 * box; /* of an expert, on average */
     const int64_t experts = desc.map.experts;
     const bool fills = experts * ceil_div(width_of(desc), tile_width) >= device.multiprocessors;
-    const int64_t fewest = fills ? experts * coded_tile_rows : experts * most_coded_rows + 1;
+    const int64_t fewest = fills ? experts * quant_tile_rows : experts * most_quant_rows + 1;
     return (is_transposed(desc) || desc.map.rows >= fewest) && desc.map.rows <= experts * most_rows;
 }
 
@@ -254,7 +254,7 @@ bool takes_epilogue(const moe_row_gemm_desc &desc)
 bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
     *scratch_bytes = scale_parts_bytes(desc);
-    return coded_tiles_can_run(desc) && is_worthwhile(device, desc) && takes_scales(desc) &&
+    return quant_tiles_can_run(desc) && is_worthwhile(device, desc) && takes_scales(desc) &&
            takes_epilogue(desc) && rows_accept(desc);
 }
 
@@ -263,13 +263,13 @@ RowKernel kernel_for(const moe_row_gemm_desc &desc)
 {
     const bool is_plain = epilogue_of(desc) == Epilogue::none;
     if (is_transposed(desc))
-        return is_plain ? coded_kernel<Format, T, true, Epilogue::none>
-                        : coded_kernel<Format, T, true, Epilogue::gradient>;
-    return is_plain ? coded_kernel<Format, T, false, Epilogue::none>
-                    : coded_kernel<Format, T, false, Epilogue::activation>;
+        return is_plain ? quant_kernel<Format, T, true, Epilogue::none>
+                        : quant_kernel<Format, T, true, Epilogue::gradient>;
+    return is_plain ? quant_kernel<Format, T, false, Epilogue::none>
+                    : quant_kernel<Format, T, false, Epilogue::activation>;
 }
 
-moe_status launch_coded(moe_launch *launch, const moe_row_gemm_desc &desc)
+moe_status launch_quant(moe_launch *launch, const moe_row_gemm_desc &desc)
 {
     return with_format(desc.weight.dtype, [&](auto format) {
         return with_16_bit_type(desc.in.dtype, [&](auto type) {
@@ -280,7 +280,7 @@ moe_status launch_coded(moe_launch *launch, const moe_row_gemm_desc &desc)
 
 } // namespace
 
-const RowGemmKernel coded_row_gemm = {"sm90/row_gemm_quantised", port::tier_sm90, accepts, rows_fit,
-                                      launch_coded};
+const RowGemmKernel quant_row_gemm = {"sm90/row_gemm_quantised", port::tier_sm90, accepts, rows_fit,
+                                      launch_quant};
 
 } // namespace moe::sm90
