@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from . import _C, _device, _names, _pages
+from . import _C, _cpu_pool, _device, _error_names
 from ._schema import Schema
 
 Args = TypeVar("Args", bound=tuple[Any, ...])
@@ -71,7 +71,7 @@ class Call(Generic[Args]):
             for i, path in enumerate(paths)
             if path.endswith(".py_sum")
         }
-        self.arguments = [_names.argument(self.name, path) for path in paths]
+        self.arguments = [_error_names.argument(self.name, path) for path in paths]
         self.gradient_names = [_sibling(path, "d_{}") for path in paths]
 
     def _positions(self, names: Sequence[str]) -> list[int]:
@@ -96,12 +96,14 @@ class Call(Generic[Args]):
 
     def forward(self, args: Args, save: bool) -> list[Tensor]:
         device = _device.find(args[0].device, self.schema.paths[0])
-        outputs = self.allocate(args, device.device, torch.empty if device.is_gpu else _pages.empty)
+        outputs = self.allocate(
+            args, device.device, torch.empty if device.is_gpu else _cpu_pool.empty
+        )
         flags = device.gemm_flags(args[0].dtype) if self.casts else 0
         try:
             saved = device.run(self.entry, args, outputs, None, flags, save)
         except REFUSALS as error:
-            _names.rename(self.name, error)
+            _error_names.rename(self.name, error)
             raise
         return [*outputs.values()] if saved is None else [*outputs.values(), saved]
 
@@ -122,7 +124,7 @@ class Call(Generic[Args]):
         outputs = dict(zip(self.keeps, kept, strict=True))
         if self.saves:
             outputs["saved"] = device.realign(outputs["saved"])
-        empty_like = torch.empty_like if device.is_gpu else _pages.empty_like
+        empty_like = torch.empty_like if device.is_gpu else _cpu_pool.empty_like
         grads = {self.gradient_names[i]: empty_like(leaves[i]) for i in wanted}
         fields: dict[str, object] = dict(grads)
         for name, grad in zip(self.results(args), d_outputs, strict=False):
@@ -139,7 +141,7 @@ class Call(Generic[Args]):
         try:
             device.run(self.backward_entry, args, outputs, fields, flags)
         except REFUSALS as error:
-            _names.rename(self.name, error)
+            _error_names.rename(self.name, error)
             raise
         return [*grads.values()]
 
@@ -166,5 +168,5 @@ class Call(Generic[Args]):
         try:
             return _C.measure(self.entry, host.handle, args, outputs, None)[1]
         except REFUSALS as error:
-            _names.rename(self.name, error)
+            _error_names.rename(self.name, error)
             raise

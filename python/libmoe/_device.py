@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import _C, _pages
+from . import _C, _cpu_pool
 
 _GPU_BACKENDS = ("cuda", "hip", "corex")
 _ALIGNMENT = _C.MOE_BUFFER_ALIGNMENT
@@ -61,8 +61,8 @@ class Device:
         """Aligned bytes from PyTorch's allocator, at offset 0 of their storage."""
         if self.is_gpu:  # its blocks are aligned to 512 bytes
             return torch.empty(size, dtype=torch.uint8, device=self.device)
-        if size >= _pages.LARGE:
-            return _pages.pool.lend(size)
+        if size >= _cpu_pool.LARGE:
+            return _cpu_pool.pool.lend(size)
         padded = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=self.device)
         start = -padded.data_ptr() % _ALIGNMENT
         return padded.new_empty(0).set_(padded.untyped_storage()[start : start + size])
@@ -74,7 +74,7 @@ class Device:
 
     def _borrow(self, size: int) -> Tensor:
         """A CPU workspace. Each thread keeps a small one, as a new one would slow decoding."""
-        if size >= _pages.LARGE:
+        if size >= _cpu_pool.LARGE:
             return self.allocate(size)
         kept: Tensor | None = getattr(_thread, "workspace", None)
         if kept is None or kept.nbytes < size:

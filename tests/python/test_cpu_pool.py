@@ -3,7 +3,7 @@
 import torch
 
 import libmoe
-from libmoe._pages import LARGE, Pool
+from libmoe._cpu_pool import LARGE, Pool
 
 
 def test_a_block_returns_with_its_last_view():
