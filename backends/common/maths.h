@@ -1,5 +1,5 @@
-/* The activations, the scores and the ranking order, once for every driver. This is valid C, CUDA
- * C++ and OpenCL C. Before including it, define:
+/* The activations, the scores, the ranking order and long sums, once for every driver. This is
+ * valid C, CUDA C++ and OpenCL C. Before including it, define:
  *
  *   MOE_MATHS  what precedes a function. C and OpenCL C give `static inline` and typedef moe_real;
  *              C++ gives `template <typename moe_real> __device__ inline`.
@@ -19,6 +19,20 @@
 /* Under tanh-GELU, f(g) = g * sigmoid(ALPHA * g + BETA * g^3). */
 #define MOE_GELU_TANH_ALPHA 1.5957691216057308
 #define MOE_GELU_TANH_BETA 0.07135481627260025
+
+/* A sum over tokens may have millions of terms of one sign, whose rounding errors would add up. So
+ * it is made in runs of about this many terms, each of which is carried into a total. */
+#define MOE_RUN_TERMS 128
+
+/* Adds a run's sum to *total. Returns what that addition rounded away, which starts the next run.
+ */
+MOE_MATHS moe_real moe_carry(moe_real *total, moe_real run)
+{
+    const moe_real before = *total;
+    *total = before + run;
+    const moe_real lost = (before - *total) + run;
+    return lost * 0 == 0 ? lost : 0; /* an infinite total must not turn into NaN */
+}
 
 MOE_MATHS moe_real moe_sigmoid(moe_real z)
 {

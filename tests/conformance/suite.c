@@ -26,6 +26,7 @@ static const case_table *const tables[] = {&route_cases,
                                            &hard_toy_cases,
                                            &hard_cases,
                                            &hard_call_cases,
+                                           &long_sum_cases,
                                            &sizes_cases,
                                            &huge_cases,
                                            &random_cases};

@@ -2,7 +2,7 @@
 #ifndef MOE_CPU_KERNELS_COMBINE_H
 #define MOE_CPU_KERNELS_COMBINE_H
 
-#include "backends/cpu/kernels/span.h"
+#include "backends/cpu/kernels/long_sum.h"
 
 static void combine_span(const moe_combine_desc *desc, int64_t token, moe_real *sum, int64_t first,
                          int64_t count)
@@ -82,12 +82,14 @@ static void combine_grad_rows(const void *argument, int64_t begin, int64_t end)
     for (int64_t row = begin; row < end; row++)
         for (int64_t first = 0; first < desc->d_y.shape[1]; first += SPAN) {
             const int64_t count = host_min(SPAN, desc->d_y.shape[1] - first);
-            moe_real sum[SPAN];
-            span_zero(sum, count);
-            for (int32_t slot = job->first_slot[row]; slot >= 0; slot = job->next_slot[slot])
-                span_add(sum, (moe_real)host_slot_weight(&desc->weights, slot), &desc->d_y,
+            long_sum sum;
+            long_sum_begin(&sum, count);
+            for (int32_t slot = job->first_slot[row]; slot >= 0; slot = job->next_slot[slot]) {
+                span_add(sum.run, (moe_real)host_slot_weight(&desc->weights, slot), &desc->d_y,
                          slot / desc->index.shape[1], first, count);
-            span_store(&desc->d_rows, row, first, sum, count);
+                long_sum_count(&sum);
+            }
+            span_store(&desc->d_rows, row, first, long_sum_end(&sum), count);
         }
 }
 

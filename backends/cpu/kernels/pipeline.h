@@ -6,8 +6,9 @@
 #define MOE_CPU_KERNELS_PIPELINE_H
 
 #include "backends/cpu/kernels/block.h"
+#include "backends/cpu/kernels/long_sum.h"
 
-enum { SOURCES = 3 };
+enum { SOURCES = 3, RUN_STEPS = 64 };
 
 typedef struct step {
     int64_t task;
@@ -39,6 +40,7 @@ typedef struct pipeline {
     stage stages[2];
     _Alignas(CACHE_LINE) moe_real sums[BLOCK_ROWS * SUMS_STRIDE];
     const char *queue[QUEUE_LENGTH];
+    moe_real totals[BLOCK_ROWS * SUMS_STRIDE]; /* of a task with more than RUN_STEPS steps */
 } pipeline;
 
 _Static_assert(sizeof(pipeline) <= CPU_BUFFER_BYTES, "the pipeline fits a thread's buffer");
@@ -94,6 +96,19 @@ static void pack_source(stage *to, int index, host_range lines)
             pack_right(to->right, &to->step.sources[index], line);
 }
 
+/* Follows a step that ends a run of steps, or a task that has had one. */
+static void carry_strip(const step *current, const strip *part, moe_real *totals)
+{
+    moe_real *sums = part->sums;
+    for (int64_t i = 0; i < part->rows; i++, sums += SUMS_STRIDE, totals += SUMS_STRIDE) {
+        if (current->index < RUN_STEPS)
+            span_zero(totals, part->columns);
+        span_carry(totals, sums, part->columns);
+        if (current->is_last)
+            memcpy(sums, totals, (size_t)part->columns * sizeof *sums);
+    }
+}
+
 /* `next` is null at the very end. */
 static void multiply_stage(const pipeline_stages *stages, const void *job, pipeline *state,
                            stage *now, stage *next)
@@ -121,6 +136,8 @@ static void multiply_stage(const pipeline_stages *stages, const void *job, pipel
                             .depth = moe_divide_up(current->depth, PACKED_DEPTH),
                             .accumulate = current->index > 0};
         multiply_strip(&part, &queue);
+        if (current->is_last ? current->index >= RUN_STEPS : (current->index + 1) % RUN_STEPS == 0)
+            carry_strip(current, &part, state->totals + rows.begin * SUMS_STRIDE);
         if (current->is_last)
             stages->finish(job, current->task, rows, part.sums);
         for (int i = SOURCES - 1; i >= 0; i--)

@@ -3,6 +3,7 @@
 #define MOE_CPU_KERNELS_ROWS_H
 
 #include "backends/cpu/kernels/activation.h"
+#include "backends/cpu/kernels/long_sum.h"
 
 static void gather_rows(const void *argument, int64_t begin, int64_t end)
 {
@@ -63,9 +64,10 @@ static moe_status row_dot(const moe_launch *launch, const void *argument)
     return MOE_OK;
 }
 
-enum { SUM_COLUMNS = 256, SUM_ROWS = 256 };
+enum { SUM_COLUMNS = 256 };
+_Static_assert((int)SUM_COLUMNS <= SPAN, "an item's columns are one span");
 
-/* An item is SUM_COLUMNS columns of one expert, summed in blocks of SUM_ROWS rows. */
+/* An item is SUM_COLUMNS columns of one expert. */
 static void sum_columns(const void *argument, int64_t begin, int64_t end)
 {
     const moe_column_sum_desc *desc = argument;
@@ -76,17 +78,15 @@ static void sum_columns(const void *argument, int64_t begin, int64_t end)
         const int64_t first = item % spans * SUM_COLUMNS;
         const int64_t count = host_min(SUM_COLUMNS, desc->out.shape[1] - first);
         const host_range rows = host_map_rows(map, expert, expert + 1);
-        moe_real total[SUM_COLUMNS] = {0};
-        for (int64_t block = rows.begin; block < rows.end; block += SUM_ROWS) {
-            moe_real sum[SUM_COLUMNS] = {0};
-            for (int64_t row = block; row < host_min(block + SUM_ROWS, rows.end); row++) {
-                const int64_t slot = host_map_slot(map, row);
-                span_add(sum, (moe_real)host_slot_weight(&desc->scale, slot), &desc->in,
-                         host_map_place(map, desc->in_at, row, slot), first, count);
-            }
-            for (int64_t i = 0; i < count; i++)
-                total[i] += sum[i];
+        long_sum sum;
+        long_sum_begin(&sum, count);
+        for (int64_t row = rows.begin; row < rows.end; row++) {
+            const int64_t slot = host_map_slot(map, row);
+            span_add(sum.run, (moe_real)host_slot_weight(&desc->scale, slot), &desc->in,
+                     host_map_place(map, desc->in_at, row, slot), first, count);
+            long_sum_count(&sum);
         }
+        moe_real *total = long_sum_end(&sum);
         if (desc->accumulate)
             span_add(total, 1, &desc->out, expert, first, count);
         span_store(&desc->out, expert, first, total, count);

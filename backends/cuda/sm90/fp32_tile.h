@@ -11,6 +11,7 @@
 
 #include "backends/cuda/sm90/ptx.h"
 #include "backends/cuda/sm90/wgmma.h"
+#include "backends/gpu/support/long_sum.h"
 
 namespace moe::sm90::fp32_terms
 {
@@ -188,6 +189,7 @@ struct Product {
     __device__ void add_steps(int steps, bool exact, float (&sums)[tile / 2]) const
     {
         float part[tile / 2] = {};
+        TileTotals<float, tile / 2> totals;
 #pragma unroll 1
         for (int step = 0; step < steps; step++) {
             wait_until_full(step);
@@ -203,6 +205,9 @@ struct Product {
 #pragma unroll
             for (int i = 0; i < tile / 2; i++)
                 sums[i] += part[i];
+            const bool is_last = step == steps - 1;
+            if (is_last ? step >= MOE_RUN_TERMS : (step + 1) % MOE_RUN_TERMS == 0)
+                totals.carry(sums, step < MOE_RUN_TERMS, is_last);
         }
     }
 

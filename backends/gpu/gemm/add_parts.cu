@@ -1,6 +1,7 @@
 /* The second pass of a sum that several blocks shared: a thread adds one result's parts in a fixed
  * order, so that the bits do not depend on which block finished first. */
 #include "backends/gpu/gemm/gemm_table.h"
+#include "backends/gpu/support/maths.h"
 
 namespace moe
 {
@@ -12,10 +13,10 @@ constexpr int threads = 256;
 template <typename R>
 __device__ R add_in_order(const R *parts, int count, int64_t stride)
 {
-    R sum = 0;
+    R sum = 0, lost = 0;
 #pragma unroll 8
     for (int part = 0; part < count; part++)
-        sum += parts[part * stride];
+        lost = moe_carry(&sum, lost + parts[part * stride]);
     return sum;
 }
 

@@ -8,6 +8,7 @@
 #ifndef MOE_GPU_GEMM_FMA_TILE_H
 #define MOE_GPU_GEMM_FMA_TILE_H
 
+#include "backends/gpu/support/long_sum.h"
 #include "backends/gpu/support/operands.h"
 
 namespace moe
@@ -65,8 +66,6 @@ template <typename T, int Tile>
 struct FmaTile {
     using R = Real<T>;
     static constexpr int parts = Tile / 64, own = 4 * parts, stride = Tile + 4;
-    /* Sums of more terms than this are made in blocks, to keep their rounding errors down. */
-    static constexpr int block_depth = 4096;
 
     /* Two steps of two operands. Afterwards it stages 64 rows of sums at a time. */
     struct alignas(16) Shared {
@@ -79,19 +78,20 @@ struct FmaTile {
      * the caller's quads of the step that starts at depth `first` in two ways:
      *  - whole(first, quads) gives them all, and is used only if `quads` is set and the step is
      *    complete. For lines that do not exist it may give anything.
-     *  - any(part, first) gives the one of the 64 lines `part`, with zeros past the depth. */
-    template <typename A, typename B>
+     *  - any(part, first) gives the one of the 64 lines `part`, with zeros past the depth.
+     * The sums are made in runs of `run_depth` terms. */
+    template <int run_depth = 4096, typename A, typename B>
     __device__ void multiply(Shared *shared, int depth, bool quads, const A &a, const B &b)
     {
-        R earlier[own * own];
+        TileTotals<R, own * own> totals;
 #pragma unroll 1
         for (int begin = 0; begin < depth;) {
-            const int end = begin + lesser(block_depth, depth - begin);
+            const int end = begin + lesser(run_depth, depth - begin);
             const int whole_end = quads ? end / fma_depth * fma_depth : begin;
             whole_steps(shared, begin, whole_end, a, b);
             any_steps(shared, whole_end, end, a, b);
-            if (depth > block_depth)
-                carry(earlier, begin == 0, end == depth);
+            if (depth > run_depth)
+                totals.carry(reinterpret_cast<R *>(sums), begin == 0, end == depth);
             begin = end;
         }
     }
@@ -170,19 +170,6 @@ struct FmaTile {
                 accumulate(shared->values[d], shared->values[fma_depth + d]);
             __syncthreads();
         }
-    }
-
-    /* Adds a block's sums to the earlier ones. The rolled loop keeps those out of the registers. */
-    __device__ void carry(R *earlier, bool is_first, bool is_last)
-    {
-        R latest[own * own];
-        each_sum([&](int i, int j) { latest[i * own + j] = sums[i][j]; });
-#pragma unroll 1
-        for (int i = 0; i < own * own; i++) {
-            earlier[i] = is_first ? latest[i] : earlier[i] + latest[i];
-            latest[i] = is_last ? earlier[i] : 0;
-        }
-        each_sum([&](int i, int j) { sums[i][j] = latest[i * own + j]; });
     }
 
     __device__ static void put(R (*to)[stride], QuadPlace place, int part, const Quad<T> &quad)

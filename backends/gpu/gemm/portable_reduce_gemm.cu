@@ -52,9 +52,10 @@ __global__ void __launch_bounds__(fma_threads, port::gemm_blocks)
     port::enter_kernel();
     const ReduceTile<Tile> tile(p);
     Product product;
-    product.multiply(&shared, tile.rows.size(), p.packed,
-                     Operand<T>{p.map, p.left, tile.rows, tile.top},
-                     Operand<T>{p.map, p.right, tile.rows, tile.left});
+    constexpr int run_depth = is_same<T, float> ? 2 * MOE_RUN_TERMS : 4096;
+    product.template multiply<run_depth>(&shared, tile.rows.size(), p.packed,
+                                         Operand<T>{p.map, p.left, tile.rows, tile.top},
+                                         Operand<T>{p.map, p.right, tile.rows, tile.left});
     product.drain(&shared, lesser(Tile, p.left.width - tile.top),
                   [&](const Real<T> *staged, int stride, int first, int end) {
                       tile.template store<fma_threads>(p, staged, stride, first, end);

@@ -70,17 +70,16 @@ template <typename T>
 __global__ void __launch_bounds__(threads) total_kernel(const Params<T> p)
 {
     using R = Real<T>;
-    constexpr int run = 64 * threads; /* two levels of sum keep a long one accurate */
+    constexpr int run = MOE_RUN_TERMS * threads;
     port::enter_kernel();
     const int live = p.tokens.live();
-    R sum = 0;
+    R sum = 0, part = 0;
     for (int64_t first = 0; first < live; first += run) {
         const int64_t end = lesser<int64_t>(first + run, live);
-        R part = 0;
 #pragma unroll 8
         for (int64_t token = first + threadIdx.x; token < end; token += threads)
             part += p.terms[2 * token + blockIdx.x];
-        sum += part;
+        part = moe_carry(&sum, part);
     }
     sum = block_sum<threads>(sum);
     if (threadIdx.x != 0)

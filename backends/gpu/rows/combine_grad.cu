@@ -5,6 +5,7 @@
  * empty list. Otherwise the second sums each list in slot order. */
 #include "backends/gpu/rows/segments.h"
 #include "backends/gpu/slots.h"
+#include "backends/gpu/support/long_sum.h"
 
 namespace moe
 {
@@ -138,11 +139,13 @@ __global__ void __launch_bounds__(threads) rows_kernel(const Params<T> p)
     };
     for (int first = 0; first < p.width; first += warp * chunk_size) {
         const int column = first + lane_index() * chunk_size;
-        Chunk<R> sum = {};
-        for (uint32_t slot = slot_from(0); slot != no_slot; slot = slot_from(slot + 1))
-            sum.add(load_chunk(p.d_y[slot / p.index.columns] + column, p.width - column),
-                    p.weights.load_slot(int(slot), R(1)));
-        store_chunk(p.d_rows[row] + column, p.width - column, sum);
+        LongChunkSum<R> sum;
+        for (uint32_t slot = slot_from(0); slot != no_slot; slot = slot_from(slot + 1)) {
+            sum.run.add(load_chunk(p.d_y[slot / p.index.columns] + column, p.width - column),
+                        p.weights.load_slot(int(slot), R(1)));
+            sum.carry();
+        }
+        store_chunk(p.d_rows[row] + column, p.width - column, sum.total);
     }
 }
 

@@ -3,7 +3,7 @@
  * expert's rows are split among several. */
 #include "backends/gpu/gemm/gemm_table.h"
 #include "backends/gpu/slots.h"
-#include "backends/gpu/support/chunk.h"
+#include "backends/gpu/support/long_sum.h"
 #include "backends/gpu/support/warp.h"
 
 namespace moe
@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(threads) column_sum_kernel(const SumParams<T> 
     const Span rows = p.map.rows_of(expert).part(blockIdx.y, gridDim.y);
     const bool needs_slots = p.in_at != MOE_AT_ROW || p.scale.data;
 
-    Chunk<R> sum = {};
+    LongChunkSum<R> sum;
     for (int64_t first = rows.begin; first < rows.end; first += batch) {
         const int count = int(lesser<int64_t>(batch, rows.end - first));
         int slots[lookups] = {};
@@ -134,12 +134,13 @@ __global__ void __launch_bounds__(threads) column_sum_kernel(const SumParams<T> 
             }
 #pragma unroll
             for (int i = 0; i < in_flight; i++)
-                sum.add(loaded[i].widened(), weights[base + i * sum_depth]);
+                sum.run.add(loaded[i].widened(), weights[base + i * sum_depth]);
         }
+        sum.carry();
     }
 #pragma unroll
     for (int i = 0; i < chunk_size; i++)
-        parts[level][within + i] = sum[i];
+        parts[level][within + i] = sum.total[i];
     __syncthreads();
 
     const int own = first_column + threadIdx.x;

@@ -115,12 +115,14 @@ KERNEL(ITEMS) void row_grads(MAP, TENSOR(weights), TENSOR(d_y), TENSOR(d_rows))
     OPEN(d_rows);
     int column, end;
     const int row = find_segment(d_y.columns, &column, &end);
-    real sums[OWN] = {0};
+    real sums[OWN] = {0}, run[OWN] = {0};
     for (int i = first_row(map, row); i < first_row(map, row + 1); i++) {
         const int slot = slot_of(map, i);
         const real weight = load_weight(weights, slot);
         if (weight != 0)
-            add_segment(sums, d_y, slot / map.top_k, column, end, weight);
+            add_segment(run, d_y, slot / map.top_k, column, end, weight);
+        for (int j = 0; j < OWN; j++)
+            run[j] = moe_carry(&sums[j], run[j]);
     }
     store_segment(d_rows, row, column, end, sums);
 }

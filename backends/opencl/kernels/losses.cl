@@ -58,14 +58,13 @@ void loss_totals(TENSOR(terms), TENSOR(live_tokens), TENSOR(balance_loss), TENSO
     OPEN(balance_loss);
     OPEN(z_loss);
     const int live = count_live(live_tokens, tokens);
-    const long run = 128 * ITEMS; /* two levels of sum keep a long one accurate */
-    real sum = 0;
+    const long run = MOE_RUN_TERMS * ITEMS;
+    real sum = 0, part = 0;
     for (long first = 0; first < live; first += run) {
-        real part = 0;
         for (long token = first + item_index(); token < min(first + run, (long)live);
              token += ITEMS)
             part += load(terms, at(terms, token, group_index()));
-        sum += part;
+        part = moe_carry(&sum, part);
     }
     sum = group_sum(&b, sum);
     if (item_index() == 0 && group_index() == 0 && balance_loss.dtype)

@@ -61,7 +61,8 @@ void reduce_gemm(MAP, TENSOR(left), TENSOR(right), TENSOR(out), const int left_a
                            rows - quad_depth(false),
                            packed};
     volatile real total[OWN * OWN];
-    multiply(panels, &from, false, false, rows, total);
+    const int run = sizeof(storage) == 4 ? 2 * MOE_RUN_TERMS : LONG_RUN;
+    multiply(panels, &from, false, false, rows, run, total);
 
 #pragma unroll 1
     for (int i = 0; i < OWN * OWN; i++) {

@@ -69,7 +69,7 @@ KERNEL(GEMM_ITEMS) void row_gemm(ROW_PRODUCT)
                             quad_depth(along_depth) * weight.stride[2];
     }
     volatile real total[OWN * OWN];
-    multiply(panels, &from, true, along_depth, in.columns, total);
+    multiply(panels, &from, true, along_depth, in.columns, LONG_RUN, total);
 
 #pragma unroll 1
     for (int i = 0; i < OWN && sum_line(i) < count; i++) {

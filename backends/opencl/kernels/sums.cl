@@ -40,16 +40,15 @@ void column_sum(MAP, TENSOR(in), TENSOR(scale), TENSOR(out), const int in_at, co
     const int level = item_index() / SUM_COLUMNS, within = item_index() % SUM_COLUMNS;
     const int column = group_index() % tiles * SUM_COLUMNS + within;
     const long end = column < out.columns ? first_row(map, expert + 1) : 0;
-    const long run = 256 * LEVELS; /* two levels of sum keep a long one accurate */
-    real sum = 0;
+    const long run = MOE_RUN_TERMS * LEVELS;
+    real sum = 0, part = 0;
     for (long first = first_row(map, expert); first < end; first += run) {
-        real part = 0;
         for (long row = first + level; row < min(first + run, end); row += LEVELS) {
             const int slot = slot_of(map, row);
             part += load_weight(scale, slot) *
                     load(in, at(in, place_of(map, in_at, row, slot), column));
         }
-        sum += part;
+        part = moe_carry(&sum, part);
     }
     parts[level][within] = sum;
     barrier(CLK_LOCAL_MEM_FENCE);

@@ -12,7 +12,7 @@
 #define PARTS (TILE / 64)
 #define OWN (4 * PARTS)
 #define STEP 16
-#define BLOCK 4096 /* longer sums are made in blocks, to keep their rounding errors down */
+#define LONG_RUN 4096 /* terms: see moe_carry */
 
 typedef struct panel {
     real4 quads[STEP][TILE / 4 + 1];
@@ -83,9 +83,18 @@ FUNCTION void add_step(local const panel *panels, real4 sums[OWN][PARTS])
     }
 }
 
-/* `total` is [OWN][OWN]. It is volatile so that it takes no registers from the loop. */
+FUNCTION real carry(volatile real *total, real run)
+{
+    real held = *total;
+    const real lost = moe_carry(&held, run);
+    *total = held;
+    return lost;
+}
+
+/* `total` is [OWN][OWN]. It is volatile so that it takes no registers from the loop. The sums are
+ * made in runs of `run` terms. */
 FUNCTION void multiply(local panel *panels, const operands *from, bool left_along, bool right_along,
-                       int depth, volatile real *total)
+                       int depth, int run, volatile real *total)
 {
     real4 sums[OWN][PARTS];
     quad left[PARTS], right[PARTS];
@@ -102,15 +111,13 @@ FUNCTION void multiply(local panel *panels, const operands *from, bool left_alon
         if (step + 1 < steps)
             fetch(from, (step + 1) * STEP, left, right);
         add_step(panels, sums);
-        if (step + 1 == steps || (step + 1) % (BLOCK / STEP) == 0) {
+        if (step + 1 == steps || (step + 1) % (run / STEP) == 0) {
 #pragma unroll
             for (int i = 0; i < OWN * PARTS; i++) {
                 const real4 sum = sums[i / PARTS][i % PARTS];
-                total[4 * i] += sum.x;
-                total[4 * i + 1] += sum.y;
-                total[4 * i + 2] += sum.z;
-                total[4 * i + 3] += sum.w;
-                sums[i / PARTS][i % PARTS] = 0;
+                sums[i / PARTS][i % PARTS] =
+                    (real4)(carry(total + 4 * i, sum.x), carry(total + 4 * i + 1, sum.y),
+                            carry(total + 4 * i + 2, sum.z), carry(total + 4 * i + 3, sum.w));
             }
         }
         barrier(CLK_LOCAL_MEM_FENCE);
