@@ -1,6 +1,6 @@
 /* What a port that has not been run on its hardware proves when a device is opened: that its warps
  * are as wide as it was compiled for, that routing and the plan come out right, and that each
- * matrix kernel gives what the portable one does. */
+ * matrix kernel gives what the portable one does, on subnormal fp16 inputs too. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -19,7 +19,9 @@ constexpr int rows = 32, width = 128;
 
 /* Everything that the checks read and write. There is one on the host and one on the device. */
 struct Arena {
-    uint16_t in[rows * width], weight[width * width];
+    struct Factors {
+        uint16_t in[rows * width], weight[width * width];
+    } whole, subnormal;
     float out[width * width], expected[width * width];
     float logits[tokens * experts], weights[slots];
     int32_t ids[slots], row_to_slot[slots], slot_to_row[slots], offsets[experts + 1];
@@ -42,16 +44,24 @@ int ranked_expert(int token, int j)
     return (11 * token + 37 * j) % experts;
 }
 
+/* Zero, and two magnitudes with either sign. */
+void fill_factors(Arena::Factors *factors, uint16_t one, uint16_t other)
+{
+    const int values[] = {0, one, one | 0x8000, other, other | 0x8000};
+    uint32_t state = 1;
+    const auto draw = [&] { return uint16_t(values[((state = state * 69069 + 1) >> 16) % 5]); };
+    for (uint16_t &value : factors->in)
+        value = draw();
+    for (uint16_t &value : factors->weight)
+        value = draw();
+}
+
 void fill_inputs(Arena *arena)
 {
-    /* Small whole numbers in fp16 and in bf16 alike, so that every sum is exact in any order. */
-    constexpr uint16_t values[] = {0, 0x4000, 0xc000, 0x4200, 0xc200};
-    uint32_t state = 1;
-    const auto draw = [&] { return values[((state = state * 69069 + 1) >> 16) % 5]; };
-    for (uint16_t &value : arena->in)
-        value = draw();
-    for (uint16_t &value : arena->weight)
-        value = draw();
+    /* Small multiples of one unit, in fp16 and in bf16 alike, so that every sum is exact in any
+     * order. */
+    fill_factors(&arena->whole, 0x4000, 0x4200);
+    fill_factors(&arena->subnormal, 0x100, 0x200);
     for (int i = 0; i < tokens * experts; i++)
         arena->logits[i / experts * experts + ranked_expert(i / experts, i % experts)] =
             float(-(i % experts));
@@ -196,13 +206,13 @@ struct Trial {
         }
     }
 
-    void check_tiers(moe_dtype dtype, bool log)
+    void check_tiers(const Arena::Factors &factors, moe_dtype dtype, bool log)
     {
         moe_row_gemm_desc product = {};
         product.map.rows = rows;
         product.map.experts = product.map.top_k = 1;
-        product.in = view(host->in, dtype, rows, width);
-        product.weight = stack(host->weight, dtype);
+        product.in = view(factors.in, dtype, rows, width);
+        product.weight = stack(factors.weight, dtype);
         product.out = view(host->out, MOE_F32, rows, width);
         check_kernels(port_row_gemms(), portable_row_gemm(), product, log);
         product.weight = moe_tensor_transpose(product.weight);
@@ -211,7 +221,7 @@ struct Trial {
         moe_reduce_gemm_desc reduction = {};
         reduction.map = product.map;
         reduction.left = product.in;
-        reduction.right = view(host->weight, dtype, rows, width);
+        reduction.right = view(factors.weight, dtype, rows, width);
         reduction.out = stack(host->out, MOE_F32);
         check_kernels(port_reduce_gemms(), portable_reduce_gemm(), reduction, log);
     }
@@ -235,8 +245,9 @@ moe_status check_device(Device *device, bool log, moe_message *why)
         trial.call(port::upload(port::address(trial.memory), trial.host, sizeof(Arena), nullptr));
         trial.check_warps();
         trial.check_routing();
-        trial.check_tiers(MOE_F16, log);
-        trial.check_tiers(MOE_BF16, log);
+        trial.check_tiers(trial.host->whole, MOE_F16, log);
+        trial.check_tiers(trial.host->whole, MOE_BF16, log);
+        trial.check_tiers(trial.host->subnormal, MOE_F16, log);
         trial.call(port::release(trial.memory));
     } else {
         trial.status = MOE_ERROR_MEMORY;

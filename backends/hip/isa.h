@@ -15,6 +15,24 @@ struct MfmaIsa {
 #if defined(__gfx90a__) || defined(__gfx942__)
     static constexpr bool in_this_pass = true;
 
+    __device__ static constexpr bool flushes_subnormals()
+    {
+#ifdef __gfx90a__
+        return true;
+#else
+        return false;
+#endif
+    }
+
+    /* A depth of 4, of which each 16 lanes hold one step. */
+    __device__ static void multiply_floats(float *sums, float a, float b)
+    {
+        Vector<float, 4> d;
+        __builtin_memcpy(&d, sums, sizeof d);
+        d = __builtin_amdgcn_mfma_f32_16x16x4f32(a, b, d, 0, 0, 0);
+        __builtin_memcpy(sums, &d, sizeof d);
+    }
+
     template <typename T, typename Fragment>
     __device__ static void multiply(float *sums, const Fragment &a, const Fragment &b)
     {

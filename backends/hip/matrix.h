@@ -55,6 +55,19 @@ struct RunMatrix {
 /* CDNA: each 16 lanes hold a quarter of the depth, and four neighbouring rows of sums. */
 template <typename Isa>
 struct Mfma : RunMatrix<Isa, 64, 4> {
+    /* On CDNA 2 the 16-bit instructions take subnormal inputs for zero. That is harmless in bf16,
+     * but fp16's start at 6.1e-5, so fp16 goes to the fp32 instruction, whose sums lie the same
+     * way. */
+    template <typename T, typename Fragment>
+    __device__ static void multiply(float *sums, const Fragment &left, const Fragment &right)
+    {
+        if (!is_same<T, f16> || !Isa::flushes_subnormals())
+            return Isa::template multiply<T>(sums, left, right);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            Isa::multiply_floats(sums, widen(T{left.bits[i]}), widen(T{right.bits[i]}));
+    }
+
     __device__ static int row(int i)
     {
         return Mfma::lane() / 16 * 4 + i;

@@ -51,6 +51,33 @@ static void rounds_to_nearest_even(check *c)
     expect_exact(c, out, want, 0);
 }
 
+/* Some matrix units take fp16 values under 6.1e-5 for zero. Here they are the weight of a forward
+ * GEMM, and then an operand of the weight's gradient. */
+static void subnormals_count(check *c)
+{
+    enum { TOKENS = 70, WIDTH = 16 };
+    const extent shape = dims2(TOKENS, WIDTH);
+    const operand in = input(c, "in", c->dtype, shape, ROWS);
+    const operand small = input(c, "small", c->dtype, shape, ROWS);
+    const operand weight = input(c, "weight", c->dtype, dims2(WIDTH, WIDTH), ROWS);
+    const operand out = output(c, "out", c->dtype, shape, ROWS);
+    const moe_projection matrix = {sizeof matrix, weight.device};
+    const moe_gemm_args args = {
+        .size = sizeof args, .projection = &matrix, .in = in.device, .out = out.device};
+    fill_with(in.host, 1024);
+    fill_with(small.host, 0x1p-16);
+    fill_with(weight.host, 0x1p-18);
+    RUN(c, moe_gemm_forward(&c->context, &args));
+    expect_exact(c, out, ref_constant(TOKENS, WIDTH, WIDTH * 0x1p-8), 0);
+
+    const operand d_weight = output(c, "d_weight", c->dtype, dims2(WIDTH, WIDTH), ROWS);
+    const moe_projection_grads parameters = {.size = sizeof parameters,
+                                             .d_weight = d_weight.device};
+    const moe_gemm_grads grads = {sizeof grads, &parameters, small.device};
+    RUN(c, moe_gemm_backward(&c->context, &args, &grads));
+    expect_exact(c, d_weight, ref_constant(WIDTH, WIDTH, TOKENS * 0x1p-6), 0);
+}
+
 static void zero_weight_hides_nan(check *c)
 {
     const operand rows = input_of(c, "rows", c->dtype, dims2(2, 1), ROWS, VALUES(NAN, 3));
@@ -202,6 +229,7 @@ static const single_case cases[] = {
     {{"combine-sums-wide", HALVES, SMALL}, combine_sums_wide},
     {{"bias-sums-wide", HALVES, SMALL}, bias_sums_wide},
     {{"rounds-to-nearest-even", HALVES, SMALL}, rounds_to_nearest_even},
+    {{"subnormals-count", F16, SMALL}, subnormals_count},
     {{"zero-weight-hides-nan", ALL, SMALL}, zero_weight_hides_nan},
     {{"nan-through-the-clamp", ALL, SMALL}, nan_through_the_clamp},
     {{"huge-gates", ALL, SMALL}, huge_gates},

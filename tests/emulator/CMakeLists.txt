@@ -46,6 +46,10 @@ foreach(pair emu32:sm80 emu32:wmma emu32:portable emu64:mfma emucorex:portable)
   moe_add_conformance(${name}.${tier}.tiles ${device} FILTER ${tiled})
 endforeach()
 
+moe_add_conformance(emu64.gfx90a BACKEND emu64 DRIVER moe_emu64 TIER mfma SIZE small FILTER /fp16
+  ENVIRONMENT MOE_EMULATOR_GFX90A=1 MOE_LOG=1)
+set_tests_properties(conformance.emu64.gfx90a PROPERTIES FAIL_REGULAR_EXPRESSION "differs from")
+
 foreach(name emu32 emu64)
   set(device BACKEND ${name} DRIVER moe_${name})
   moe_add_conformance(${name}.fuse-no-epilogue ${device} SIZE small FUSION no-epilogue)
@@ -79,4 +83,5 @@ endfunction()
 add_fault_test(emucorex warp-width "reports warps of 32 and the kernels were built for 64")
 add_fault_test(emucorex shuffle "routing to 8 of 256 experts, or its plan, came out wrong")
 add_fault_test(emu64 matrix "mfma/[a-z_]* differs.*tiers portable,.* 0 failed")
+add_fault_test(emu64 subnormals "mfma/[a-z_]* differs.*tiers portable,.* 0 failed")
 add_fault_test(emu32 matrix "sm80/[a-z_]* differs.*wmma/[a-z_]* differs.*tiers portable,.* 0 failed")

@@ -155,9 +155,43 @@ struct Sm80Isa {
     }
 };
 
-/* AMD's V_MFMA_F32_16X16X16, from the CDNA 2 and 3 instruction set manuals. */
+/* AMD's V_MFMA_F32_16X16X16 and V_MFMA_F32_16X16X4, from the CDNA 2 and 3 instruction set manuals.
+ */
 struct MfmaIsa {
     static constexpr bool in_this_pass = true;
+
+    static bool flushes_subnormals()
+    {
+        return is_gfx90a;
+    }
+
+    template <typename T>
+    static float input(uint16_t bits)
+    {
+        const bool is_subnormal = !(bits & (is_same<T, f16> ? 0x7c00 : 0x7f80));
+        return is_subnormal && (is_gfx90a || fault == Fault::subnormals) ? 0 : widen(T{bits});
+    }
+
+    static void add_product(float *d, const Square &product)
+    {
+        for (int i = 0; i < 4; i++)
+            d[i] += product.at[4 * (lane() / 16) + i][lane() % 16];
+    }
+
+    static void multiply_floats(float *d, float a, float b)
+    {
+        struct Two {
+            float left, right;
+        };
+        const Exchange<Two> lanes(Two{a, b});
+        add_product(d, product_of(16, [&](Square *left, Square *right) {
+                        *left = *right = {};
+                        for (int l = 0; l < 64; l++) {
+                            left->at[l % 16][l / 16] = lanes[l].left;
+                            right->at[l / 16][l % 16] = lanes[l].right;
+                        }
+                    }));
+    }
 
     template <typename T, typename Fragment>
     static void multiply(float *d, const Fragment &a, const Fragment &b)
@@ -167,13 +201,12 @@ struct MfmaIsa {
             for (int i = 0; i < 16; i++) {
                 for (int k = 0; k < 16; k++) {
                     const Operands<4, 4> held = lanes[i + 16 * (k / 4)];
-                    left->at[i][k] = widen(T{held.left[k % 4]});
-                    right->at[k][i] = widen(T{held.right[k % 4]});
+                    left->at[i][k] = input<T>(held.left[k % 4]);
+                    right->at[k][i] = input<T>(held.right[k % 4]);
                 }
             }
         });
-        for (int i = 0; i < 4; i++)
-            d[i] += product.at[4 * (lane() / 16) + i][lane() % 16];
+        add_product(d, product);
     }
 };
 

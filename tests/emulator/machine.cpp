@@ -110,10 +110,11 @@ Fault read_fault() noexcept
 {
     const char *name = getenv("MOE_EMULATOR_FAULT");
     const auto is = [&](const char *known) { return name && strcmp(name, known) == 0; };
-    return is("warp-width") ? Fault::warp_width
-           : is("shuffle")  ? Fault::shuffle
-           : is("matrix")   ? Fault::matrix
-                            : Fault::none;
+    return is("warp-width")   ? Fault::warp_width
+           : is("shuffle")    ? Fault::shuffle
+           : is("matrix")     ? Fault::matrix
+           : is("subnormals") ? Fault::subnormals
+                              : Fault::none;
 }
 
 bool is_launchable(const Grid &grid)
@@ -126,6 +127,7 @@ bool is_launchable(const Grid &grid)
 } // namespace
 
 const Fault fault = read_fault();
+const bool is_gfx90a = getenv("MOE_EMULATOR_GFX90A") != nullptr;
 
 const char *run_grid(const Grid &grid, void (*thread)(const void *), const void *argument)
 {
