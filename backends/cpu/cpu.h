@@ -2,10 +2,9 @@
 #ifndef MOE_CPU_CPU_H
 #define MOE_CPU_CPU_H
 
+#include "backends/common/slots.h"
 #include "backends/cpu/team.h"
 #include "core/host/row_map.h"
-
-enum { CPU_OPS = MOE_OP_HOMES + 1 };
 
 /* One kernel. `desc` is the descriptor of its moe_op. */
 typedef struct cpu_kernel {
@@ -20,7 +19,7 @@ enum { CPU_DECLINED = -1 };
 /* The kernels built for one instruction set. What it leaves empty or declines goes to the next. */
 typedef struct cpu_kernels {
     uint32_t storage; /* bit d is set if they take storage type d */
-    cpu_kernel of[CPU_OPS];
+    cpu_kernel of[MOE_OP_COUNT];
 } cpu_kernels;
 
 typedef struct cpu_device {

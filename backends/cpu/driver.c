@@ -32,8 +32,17 @@ static moe_dtype storage_of(moe_op op, const void *desc)
         return ((const moe_activation_desc *)desc)->z.dtype;
     case MOE_OP_ACTIVATION_GRAD:
         return ((const moe_activation_grad_desc *)desc)->z.dtype;
-    default:
+    case MOE_OP_BIAS:
+    case MOE_OP_PLAN:
+    case MOE_OP_TILES:
+    case MOE_OP_BLOCKS:
+    case MOE_OP_DISPATCH:
+    case MOE_OP_FILL:
+    case MOE_OP_WIDEN:
+    case MOE_OP_HOMES:
         return MOE_F32;
+    default:
+        return 0; /* which no tier takes */
     }
 }
 
@@ -41,7 +50,7 @@ static const cpu_kernel *choose(const cpu_device *device, moe_op op, const moe_d
                                 int64_t *scratch)
 {
     const uint32_t known_extras = 2 * MOE_EXTRA_QUANTIZED - 1;
-    if (op < 0 || op >= CPU_OPS || desc->extras & ~known_extras)
+    if (op < 0 || op >= MOE_OP_COUNT || desc->extras & ~known_extras)
         return NULL;
     const moe_dtype storage = storage_of(op, desc);
     for (const cpu_kernels *const *kernels = device->kernels; *kernels; kernels++) {
@@ -74,144 +83,26 @@ static moe_status run(const moe_launch *launch, moe_op op, const moe_desc *desc)
     return MOE_ERROR_UNSUPPORTED;
 }
 
-static moe_status row_gemm(moe_launch *launch, const moe_row_gemm_desc *desc)
-{
-    return run(launch, MOE_OP_ROW_GEMM, &desc->head);
-}
+#define DEFINE(op, slot, kernel, descriptor)                                                       \
+    static moe_status kernel(moe_launch *launch, const descriptor *desc)                           \
+    {                                                                                              \
+        return run(launch, op, &desc->head);                                                       \
+    }
+MOE_EACH_SLOT(DEFINE)
 
-static moe_status reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc *desc)
-{
-    return run(launch, MOE_OP_REDUCE_GEMM, &desc->head);
-}
+#define ENTER(op, slot, kernel, descriptor) .slot = (kernel),
 
-static moe_status route(moe_launch *launch, const moe_route_desc *desc)
-{
-    return run(launch, MOE_OP_ROUTE, &desc->head);
-}
-
-static moe_status route_grad(moe_launch *launch, const moe_route_desc *desc)
-{
-    return run(launch, MOE_OP_ROUTE_GRAD, &desc->head);
-}
-
-static moe_status losses(moe_launch *launch, const moe_losses_desc *desc)
-{
-    return run(launch, MOE_OP_LOSSES, &desc->head);
-}
-
-static moe_status losses_grad(moe_launch *launch, const moe_losses_desc *desc)
-{
-    return run(launch, MOE_OP_LOSSES_GRAD, &desc->head);
-}
-
-static moe_status bias(moe_launch *launch, const moe_bias_desc *desc)
-{
-    return run(launch, MOE_OP_BIAS, &desc->head);
-}
-
-static moe_status plan(moe_launch *launch, const moe_plan_desc *desc)
-{
-    return run(launch, MOE_OP_PLAN, &desc->head);
-}
-
-static moe_status tiles(moe_launch *launch, const moe_tiles_desc *desc)
-{
-    return run(launch, MOE_OP_TILES, &desc->head);
-}
-
-static moe_status blocks(moe_launch *launch, const moe_blocks_desc *desc)
-{
-    return run(launch, MOE_OP_BLOCKS, &desc->head);
-}
-
-static moe_status gather(moe_launch *launch, const moe_gather_desc *desc)
-{
-    return run(launch, MOE_OP_GATHER, &desc->head);
-}
-
-static moe_status dispatch(moe_launch *launch, const moe_dispatch_desc *desc)
-{
-    return run(launch, MOE_OP_DISPATCH, &desc->head);
-}
-
-static moe_status combine(moe_launch *launch, const moe_combine_desc *desc)
-{
-    return run(launch, MOE_OP_COMBINE, &desc->head);
-}
-
-static moe_status combine_grad(moe_launch *launch, const moe_combine_grad_desc *desc)
-{
-    return run(launch, MOE_OP_COMBINE_GRAD, &desc->head);
-}
-
-static moe_status row_dot(moe_launch *launch, const moe_row_dot_desc *desc)
-{
-    return run(launch, MOE_OP_ROW_DOT, &desc->head);
-}
-
-static moe_status column_sum(moe_launch *launch, const moe_column_sum_desc *desc)
-{
-    return run(launch, MOE_OP_COLUMN_SUM, &desc->head);
-}
-
-static moe_status activation(moe_launch *launch, const moe_activation_desc *desc)
-{
-    return run(launch, MOE_OP_ACTIVATION, &desc->head);
-}
-
-static moe_status activation_grad(moe_launch *launch, const moe_activation_grad_desc *desc)
-{
-    return run(launch, MOE_OP_ACTIVATION_GRAD, &desc->head);
-}
-
-static moe_status fill(moe_launch *launch, const moe_fill_desc *desc)
-{
-    return run(launch, MOE_OP_FILL, &desc->head);
-}
-
-static moe_status widen(moe_launch *launch, const moe_widen_desc *desc)
-{
-    return run(launch, MOE_OP_WIDEN, &desc->head);
-}
-
-static moe_status homes(moe_launch *launch, const moe_homes_desc *desc)
-{
-    return run(launch, MOE_OP_HOMES, &desc->head);
-}
-
-const moe_driver moe_driver_cpu_v1 = {
-    .size = sizeof(moe_driver),
-    .name = "cpu",
-    .flags = MOE_DRIVER_ADDRESSES,
-    .count = moe_cpu_count,
-    .describe = moe_cpu_describe,
-    .open = moe_cpu_open,
-    .close = moe_cpu_close,
-    .allocate = moe_cpu_allocate,
-    .free = moe_cpu_free,
-    .upload = moe_cpu_upload,
-    .download = moe_cpu_download,
-    .synchronize = moe_cpu_synchronize,
-    .query = query,
-    .row_gemm = row_gemm,
-    .reduce_gemm = reduce_gemm,
-    .route = route,
-    .route_grad = route_grad,
-    .losses = losses,
-    .losses_grad = losses_grad,
-    .bias = bias,
-    .plan = plan,
-    .tiles = tiles,
-    .blocks = blocks,
-    .gather = gather,
-    .dispatch = dispatch,
-    .combine = combine,
-    .combine_grad = combine_grad,
-    .row_dot = row_dot,
-    .column_sum = column_sum,
-    .activation = activation,
-    .activation_grad = activation_grad,
-    .fill = fill,
-    .widen = widen,
-    .homes = homes,
-};
+const moe_driver moe_driver_cpu_v1 = {.size = sizeof(moe_driver),
+                                      .name = "cpu",
+                                      .flags = MOE_DRIVER_ADDRESSES,
+                                      .count = moe_cpu_count,
+                                      .describe = moe_cpu_describe,
+                                      .open = moe_cpu_open,
+                                      .close = moe_cpu_close,
+                                      .allocate = moe_cpu_allocate,
+                                      .free = moe_cpu_free,
+                                      .upload = moe_cpu_upload,
+                                      .download = moe_cpu_download,
+                                      .synchronize = moe_cpu_synchronize,
+                                      .query = query,
+                                      MOE_EACH_SLOT(ENTER)};

@@ -155,49 +155,34 @@ const Desc &as(const moe_desc *head)
     return *reinterpret_cast<const Desc *>(head);
 }
 
-moe_answer answer_for(const Device &device, moe_op op, const moe_desc *desc)
+int64_t scratch_for(const Device &device, moe_op op, const moe_desc *desc)
 {
     switch (op) {
     case MOE_OP_ROUTE:
-        return {"portable/route", route_scratch(as<moe_route_desc>(desc))};
-    case MOE_OP_ROUTE_GRAD:
-        return {"portable/route_grad", 0};
+        return route_scratch(as<moe_route_desc>(desc));
     case MOE_OP_LOSSES:
-        return {"portable/losses", losses_scratch(as<moe_losses_desc>(desc))};
-    case MOE_OP_LOSSES_GRAD:
-        return {"portable/losses_grad", 0};
-    case MOE_OP_BIAS:
-        return {"portable/bias", 0};
+        return losses_scratch(as<moe_losses_desc>(desc));
     case MOE_OP_PLAN:
-        return {"portable/plan", plan_scratch(as<moe_plan_desc>(desc))};
-    case MOE_OP_TILES:
-        return {"portable/tiles", 0};
-    case MOE_OP_BLOCKS:
-        return {"portable/blocks", 0};
-    case MOE_OP_GATHER:
-        return {"portable/gather", 0};
-    case MOE_OP_DISPATCH:
-        return {"portable/dispatch", 0};
-    case MOE_OP_COMBINE:
-        return {"portable/combine", 0};
+        return plan_scratch(as<moe_plan_desc>(desc));
     case MOE_OP_COMBINE_GRAD:
-        return {"portable/combine_grad", combine_grad_scratch(as<moe_combine_grad_desc>(desc))};
-    case MOE_OP_ROW_DOT:
-        return {"portable/row_dot", 0};
+        return combine_grad_scratch(as<moe_combine_grad_desc>(desc));
     case MOE_OP_COLUMN_SUM:
-        return {"portable/column_sum", column_sum_scratch(device, as<moe_column_sum_desc>(desc))};
-    case MOE_OP_ACTIVATION:
-        return {"portable/activation", 0};
-    case MOE_OP_ACTIVATION_GRAD:
-        return {"portable/activation_grad", 0};
-    case MOE_OP_FILL:
-        return {"portable/fill", 0};
-    case MOE_OP_WIDEN:
-        return {"portable/dequantise", 0};
-    case MOE_OP_HOMES:
-        return {"portable/homes", 0};
+        return column_sum_scratch(device, as<moe_column_sum_desc>(desc));
     default:
-        return {nullptr, 0};
+        return 0;
+    }
+}
+
+#define NAME(op, slot, kernel, descriptor)                                                         \
+    case op:                                                                                       \
+        return "portable/" #kernel;
+
+const char *kernel_for(moe_op op)
+{
+    switch (op) {
+        MOE_EACH_SLOT(NAME)
+    default:
+        return nullptr;
     }
 }
 
@@ -210,54 +195,41 @@ int32_t query(void *opened, moe_op op, const moe_desc *desc, moe_answer *answer)
         return query_row_gemm(device, as<moe_row_gemm_desc>(desc), answer);
     if (op == MOE_OP_REDUCE_GEMM)
         return query_reduce_gemm(device, as<moe_reduce_gemm_desc>(desc), answer);
-    *answer = answer_for(device, op, desc);
+    *answer = {kernel_for(op), scratch_for(device, op, desc)};
     return answer->kernel != nullptr;
 }
 
 template <auto Run, typename Desc>
-moe_status slot(moe_launch *launch, const Desc *desc)
+moe_status enter(moe_launch *launch, const Desc *desc)
 {
     return on_device(device_of(launch), launch->why, [&] { return Run(launch, *desc); });
+}
+
+#define FILL(op, slot, kernel, descriptor) driver.slot = enter<kernel>;
+
+constexpr moe_driver make_driver()
+{
+    moe_driver driver = {};
+    driver.size = sizeof driver;
+    driver.name = MOE_PORT_NAME;
+    driver.flags = port::driver_flags;
+    driver.count = count;
+    driver.describe = describe;
+    driver.open = open;
+    driver.close = free;
+    driver.allocate = allocate;
+    driver.free = release;
+    driver.upload = upload;
+    driver.download = download;
+    driver.synchronize = synchronize;
+    driver.query = query;
+    driver.can_address = can_address;
+    MOE_EACH_SLOT(FILL)
+    return driver;
 }
 
 } // namespace
 } // namespace moe
 
-extern "C" MOE_API const moe_driver MOE_PORT_DRIVER = {
-    sizeof(moe_driver),
-    MOE_PORT_NAME,
-    moe::port::driver_flags,
-    moe::count,
-    moe::describe,
-    moe::open,
-    free,
-    moe::allocate,
-    moe::release,
-    moe::upload,
-    moe::download,
-    moe::synchronize,
-    moe::query,
-    moe::slot<moe::row_gemm>,
-    moe::slot<moe::reduce_gemm>,
-    moe::can_address,
-    moe::slot<moe::route>,
-    moe::slot<moe::route_grad>,
-    moe::slot<moe::losses>,
-    moe::slot<moe::losses_grad>,
-    moe::slot<moe::update_bias>,
-    moe::slot<moe::plan>,
-    moe::slot<moe::tiles>,
-    moe::slot<moe::blocks>,
-    moe::slot<moe::gather>,
-    moe::slot<moe::dispatch>,
-    moe::slot<moe::combine>,
-    moe::slot<moe::combine_grad>,
-    moe::slot<moe::row_dot>,
-    moe::slot<moe::column_sum>,
-    moe::slot<moe::activation>,
-    moe::slot<moe::activation_grad>,
-    moe::slot<moe::fill>,
-    moe::slot<moe::dequantise_weights>,
-    moe::slot<moe::homes>,
-};
+extern "C" MOE_API const moe_driver MOE_PORT_DRIVER = moe::make_driver();
 #endif

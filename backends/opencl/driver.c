@@ -7,10 +7,10 @@ enum {
                    MOE_EXTRA_JOIN_OUT | MOE_EXTRA_IDS | MOE_EXTRA_QUANTIZED
 };
 
-#define REHEARSE(slot, op, descriptor)                                                             \
+#define REHEARSE(op, slot, name, descriptor)                                                       \
     case op:                                                                                       \
-        j.answer.kernel = "portable/" #slot;                                                       \
-        slot(&j, (const descriptor *)desc);                                                        \
+        j.answer.kernel = "portable/" #name;                                                       \
+        name(&j, (const descriptor *)desc);                                                        \
         break;
 
 static int32_t query(void *opened, moe_op op, const moe_desc *desc, moe_answer *answer)
@@ -19,7 +19,7 @@ static int32_t query(void *opened, moe_op op, const moe_desc *desc, moe_answer *
     if (desc->extras & ~(uint32_t)KNOWN_EXTRAS)
         return 0;
     switch (op) {
-        EACH_SLOT(REHEARSE)
+        MOE_EACH_SLOT(REHEARSE)
     default:
         break;
     }
@@ -27,16 +27,16 @@ static int32_t query(void *opened, moe_op op, const moe_desc *desc, moe_answer *
     return answer->kernel != NULL;
 }
 
-#define DEFINE(slot, op, descriptor)                                                               \
+#define DEFINE(op, slot, name, descriptor)                                                         \
     static moe_status launch_##slot(moe_launch *launch, const descriptor *desc)                    \
     {                                                                                              \
         job j = {.device = launch->device, .launch = launch};                                      \
-        slot(&j, desc);                                                                            \
+        name(&j, desc);                                                                            \
         return j.status;                                                                           \
     }
-EACH_SLOT(DEFINE)
+MOE_EACH_SLOT(DEFINE)
 
-#define ENTER(slot, op, descriptor) .slot = launch_##slot,
+#define ENTER(op, slot, name, descriptor) .slot = launch_##slot,
 
 MOE_API const moe_driver moe_driver_opencl_v1 = {.size = sizeof(moe_driver),
                                                  .name = "opencl",
@@ -51,4 +51,4 @@ MOE_API const moe_driver moe_driver_opencl_v1 = {.size = sizeof(moe_driver),
                                                  .synchronize = device_synchronize,
                                                  .query = query,
                                                  .can_address = device_can_address,
-                                                 EACH_SLOT(ENTER)};
+                                                 MOE_EACH_SLOT(ENTER)};

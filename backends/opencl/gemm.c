@@ -74,7 +74,7 @@ void row_gemm(job *j, const moe_row_gemm_desc *desc)
         row_product(j, desc, &desc->weight2, &desc->bias2, &desc->scaling2, desc->weight.shape[1]);
 }
 
-void widen(job *j, const moe_widen_desc *desc)
+void dequantise(job *j, const moe_widen_desc *desc)
 {
     const variant program = {"quantised", desc->out.dtype, 0};
     const moe_scaling *scaling = &desc->scaling;

@@ -47,7 +47,7 @@ void losses_grad(job *j, const moe_losses_desc *desc)
            INT(desc->score), INT(desc->top_k));
 }
 
-void bias(job *j, const moe_bias_desc *desc)
+void update_bias(job *j, const moe_bias_desc *desc)
 {
     LAUNCH(j, in_real("losses", MOE_F32), "update_bias", 1, TENSOR(desc->counts),
            TENSOR(desc->bias), REAL(desc->rate));

@@ -2,11 +2,9 @@
 #ifndef MOE_CORE_RUNTIME_SLOTS_H
 #define MOE_CORE_RUNTIME_SLOTS_H
 
-#include <moe/driver.h>
+#include "backends/common/slots.h"
 
 #include <stdbool.h>
-
-enum { MOE_OP_COUNT = MOE_OP_HOMES + 1 };
 
 bool moe_op_filled(const moe_driver *driver, moe_op op);
 

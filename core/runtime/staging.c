@@ -8,24 +8,9 @@
 
 enum { MOST_TENSORS = 10 };
 
+#define MEMBER(op, slot, kernel, descriptor) descriptor slot;
 typedef union any_desc {
-    moe_route_desc route;
-    moe_losses_desc losses;
-    moe_bias_desc bias;
-    moe_plan_desc plan;
-    moe_tiles_desc tiles;
-    moe_blocks_desc blocks;
-    moe_gather_desc gather;
-    moe_dispatch_desc dispatch;
-    moe_combine_desc combine;
-    moe_combine_grad_desc combine_grad;
-    moe_row_dot_desc row_dot;
-    moe_column_sum_desc column_sum;
-    moe_activation_desc activation;
-    moe_activation_grad_desc activation_grad;
-    moe_fill_desc fill;
-    moe_widen_desc widen;
-    moe_homes_desc homes;
+    MOE_EACH_SLOT(MEMBER)
 } any_desc;
 
 /* Where a descriptor's tensors lie: its outputs first, and 0 after the last. */

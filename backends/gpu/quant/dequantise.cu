@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(Segments::threads) dequantise_kernel(const Par
 
 } // namespace
 
-moe_status dequantise_weights(moe_launch *launch, const moe_widen_desc &desc)
+moe_status dequantise(moe_launch *launch, const moe_widen_desc &desc)
 {
     const Device &device = device_of(launch);
     const Segments segments(device, ceil_div(desc.out.shape[1], lines_at_once), desc.out.shape[2]);
