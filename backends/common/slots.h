@@ -26,7 +26,8 @@
     X(MOE_OP_ACTIVATION_GRAD, activation_grad, activation_grad, moe_activation_grad_desc)          \
     X(MOE_OP_FILL, fill, fill, moe_fill_desc)                                                      \
     X(MOE_OP_WIDEN, widen, dequantise, moe_widen_desc)                                             \
-    X(MOE_OP_HOMES, homes, homes, moe_homes_desc)
+    X(MOE_OP_HOMES, homes, homes, moe_homes_desc)                                                  \
+    X(MOE_OP_NORMALIZE, normalize, normalize, moe_normalize_desc)
 
 #define MOE_COUNT_SLOT(op, slot, kernel, descriptor) +1 /* NOLINT(bugprone-macro-parentheses) */
 enum { MOE_OP_COUNT = MOE_EACH_SLOT(MOE_COUNT_SLOT) };

@@ -1,4 +1,5 @@
 /* The kernels that count and copy, and so are the same for every instruction set. */
+#include "backends/common/factor.h"
 #include "backends/cpu/cpu.h"
 
 static int64_t plan_scratch(const void *desc)
@@ -126,6 +127,35 @@ static moe_status homes(const moe_launch *launch, const void *argument)
     return MOE_OK;
 }
 
+static void normalize_experts(const void *argument, int64_t begin, int64_t end)
+{
+    const moe_normalize_desc *desc = argument;
+    for (int64_t expert = begin; expert < end; expert++) {
+        const host_range rows = host_map_rows(&desc->map, expert, expert + 1);
+        uint32_t largest = MOE_LEAST_FACTOR_BITS;
+        for (int64_t row = rows.begin; row < rows.end; row++) {
+            const uint32_t bits = host_float_bits(
+                (float)host_slot_weight(&desc->scale, host_map_slot(&desc->map, row)));
+            largest = MOE_FACTOR_BITS(bits) > largest ? MOE_FACTOR_BITS(bits) : largest;
+        }
+        const float factor = host_bits_float(largest);
+        ((float *)host_data(&desc->factors))[expert] = factor;
+        for (int64_t row = rows.begin; row < rows.end; row++) {
+            const int64_t slot = host_map_slot(&desc->map, row);
+            host_set_slot(&desc->normalized, slot, host_slot_weight(&desc->scale, slot) / factor);
+        }
+    }
+}
+
+static moe_status normalize(const moe_launch *launch, const void *argument)
+{
+    const moe_normalize_desc *desc = argument;
+    const int64_t experts = desc->map.experts;
+    moe_cpu_loop(launch, experts, cpu_grain(16 * (desc->map.rows / experts + 1)), normalize_experts,
+                 desc);
+    return MOE_OK;
+}
+
 const cpu_kernels moe_cpu_bookkeeping = {
     .storage = ~0U,
     .of = {
@@ -136,4 +166,5 @@ const cpu_kernels moe_cpu_bookkeeping = {
         [MOE_OP_DISPATCH] = {"portable/dispatch", dispatch, NULL},
         [MOE_OP_FILL] = {"portable/fill", fill, NULL},
         [MOE_OP_HOMES] = {"portable/homes", homes, NULL},
+        [MOE_OP_NORMALIZE] = {"portable/normalize", normalize, NULL},
     }};

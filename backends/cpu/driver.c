@@ -49,7 +49,7 @@ static moe_dtype storage_of(moe_op op, const void *desc)
 static const cpu_kernel *choose(const cpu_device *device, moe_op op, const moe_desc *desc,
                                 int64_t *scratch)
 {
-    const uint32_t known_extras = 2 * MOE_EXTRA_QUANTIZED - 1;
+    const uint32_t known_extras = 2 * MOE_EXTRA_NORMALIZED - 1;
     if (op < 0 || op >= MOE_OP_COUNT || desc->extras & ~known_extras)
         return NULL;
     const moe_dtype storage = storage_of(op, desc);

@@ -4,7 +4,7 @@
 /* No epilogue is fused, and core adds up the halves of a weight that is joined along K. */
 enum {
     KNOWN_EXTRAS = MOE_EXTRA_PLACES | MOE_EXTRA_BIAS | MOE_EXTRA_ADDEND | MOE_EXTRA_SCALE |
-                   MOE_EXTRA_JOIN_OUT | MOE_EXTRA_IDS | MOE_EXTRA_QUANTIZED
+                   MOE_EXTRA_JOIN_OUT | MOE_EXTRA_IDS | MOE_EXTRA_QUANTIZED | MOE_EXTRA_NORMALIZED
 };
 
 #define REHEARSE(op, slot, name, descriptor)                                                       \

@@ -93,7 +93,7 @@ void reduce_gemm(job *j, const moe_reduce_gemm_desc *desc)
     LAUNCH(j, program, "reduce_gemm",
            out.shape[0] * moe_divide_up(out.shape[1], tile) * moe_divide_up(out.shape[2], tile),
            MAP(desc->map), TENSOR(*(transposed ? &desc->right : &desc->left)),
-           TENSOR(*(transposed ? &desc->left : &desc->right)), TENSOR(out),
+           TENSOR(*(transposed ? &desc->left : &desc->right)), TENSOR(out), TENSOR(desc->factors),
            INT(transposed ? desc->right_at : desc->left_at),
            INT(transposed ? desc->left_at : desc->right_at), INT(desc->accumulate),
            INT(in_quads(&desc->left, 1) && in_quads(&desc->right, 1)));

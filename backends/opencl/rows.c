@@ -66,6 +66,12 @@ void column_sum(job *j, const moe_column_sum_desc *desc)
            INT(desc->accumulate));
 }
 
+void normalize(job *j, const moe_normalize_desc *desc)
+{
+    LAUNCH(j, in_real("normalize", MOE_F32), "normalize_scales", desc->map.experts, MAP(desc->map),
+           TENSOR(desc->scale), TENSOR(desc->normalized), TENSOR(desc->factors));
+}
+
 #define ACT(act)                                                                                   \
     INT((act).function), INT((act).gating), REAL((act).alpha), REAL((act).limit),                  \
         REAL((act).up_offset)

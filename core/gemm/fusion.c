@@ -39,6 +39,8 @@ static moe_row_gemm_desc finished(moe_row_gemm_desc desc)
         *extras |= MOE_EXTRA_ADDEND;
     if (moe_present(&desc.scale))
         *extras |= MOE_EXTRA_SCALE;
+    if (moe_present(&desc.a_scale))
+        *extras |= MOE_EXTRA_NORMALIZED;
     if (moe_is_quantised(&desc.weight))
         *extras |= MOE_EXTRA_QUANTIZED;
     return desc;
@@ -54,7 +56,7 @@ static moe_row_gemm_desc without_epilogue(moe_row_gemm_desc desc, moe_tensor pro
     desc.head.extras &= ~(uint32_t)EPILOGUES;
     desc.out = product;
     desc.act = (moe_act){0};
-    desc.z = desc.scale = desc.scaled_a = desc.d_scale = MOE_ABSENT;
+    desc.z = desc.scale = desc.scaled_a = desc.a_scale = desc.d_scale = MOE_ABSENT;
     return desc;
 }
 
@@ -102,6 +104,23 @@ static void run_product(moe_call *call, const char *step, moe_row_gemm_desc desc
     call->top = mark;
 }
 
+static void run_gradient(moe_call *call, const moe_row_gemm_desc *desc, moe_tensor d_a)
+{
+    const moe_activation_grad_desc inputs = {
+        .map = desc->map, .act = desc->act, .z = desc->z, .d_a = d_a};
+    moe_activation_grad_desc gradient = inputs;
+    gradient.d_z = desc->out;
+    gradient.scale = desc->scale;
+    gradient.d_scale = desc->d_scale;
+    if (moe_present(&desc->a_scale)) {
+        moe_activate_grad(call, gradient);
+        gradient = inputs;
+        gradient.scale = desc->a_scale;
+    }
+    gradient.scaled_a = desc->scaled_a;
+    moe_activate_grad(call, gradient);
+}
+
 static void run_unfused(moe_call *call, const char *step, const moe_row_gemm_desc *desc)
 {
     const int64_t mark = call->top;
@@ -118,14 +137,7 @@ static void run_unfused(moe_call *call, const char *step, const moe_row_gemm_des
         moe_activate(call, (moe_activation_desc){
                                .map = map, .act = desc->act, .z = product, .a = desc->out});
     else
-        moe_activate_grad(call, (moe_activation_grad_desc){.map = map,
-                                                           .act = desc->act,
-                                                           .z = desc->z,
-                                                           .d_a = product,
-                                                           .d_z = desc->out,
-                                                           .scaled_a = desc->scaled_a,
-                                                           .scale = desc->scale,
-                                                           .d_scale = desc->d_scale});
+        run_gradient(call, desc, product);
     call->top = mark;
 }
 
@@ -164,6 +176,52 @@ void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
         run_row_gemm(call, step, desc);
 }
 
+/* out (+)= sums, where `out` is a matrix with any strides. */
+static void store_matrix(moe_call *call, moe_tensor out, bool accumulate, moe_tensor sums)
+{
+    const bool is_vectors = out.stride[1] == 1;
+    for (int64_t line = 0; line < (is_vectors ? 1 : out.shape[0]); line++) {
+        moe_gather_desc desc = {.in = sums, .out = out};
+        if (!is_vectors) { /* each element is then a vector of its own */
+            desc.in = moe_tensor_transpose(moe_slice(sums, line, 1));
+            desc.out = moe_tensor_transpose(moe_slice(out, line, 1));
+            desc.in.stride[1] = desc.out.stride[1] = 1;
+        }
+        desc.map = moe_dense_map(desc.out.shape[0]);
+        desc.addend = accumulate ? desc.out : MOE_ABSENT;
+        moe_gather(call, desc);
+    }
+}
+
+/* Each expert's sum is made in fp32, and its factor applied on the way to the output. */
+static void run_unfactored(moe_call *call, const char *step, moe_reduce_gemm_desc desc)
+{
+    if (desc.out.stride[1] == 1) {
+        const moe_tensor left = desc.left;
+        desc.left = desc.right;
+        desc.right = left;
+        desc.out = moe_tensor_transpose(desc.out);
+    }
+    const moe_tensor sums = moe_take(call, MOE_F32, desc.out.shape[1], desc.out.shape[2]);
+    moe_reduce_gemm_desc plain = {
+        .map = desc.map, .left = desc.left, .right = desc.right, .out = moe_unsqueeze(sums)};
+    const moe_row_map lines = moe_dense_map(sums.shape[0]);
+    const int64_t mark = call->top;
+    plain.map.experts = 1;
+    for (int64_t expert = 0; expert < desc.map.experts; expert++) {
+        moe_tensor factor = moe_reshape(moe_slice(desc.factors, expert, 1), lines.rows, 1);
+        moe_tensor out = moe_reshape(moe_slice(desc.out, expert, 1), lines.rows, sums.shape[1]);
+        factor.stride[0] = factor.stride[1] = 0;
+        out.stride[0] = desc.out.stride[1];
+        out.stride[1] = desc.out.stride[2];
+        plain.map.offsets = moe_slice(desc.map.offsets, expert, 2);
+        moe_call_launch(call, step, MOE_OP_REDUCE_GEMM, &plain.head);
+        store_matrix(call, out, desc.accumulate,
+                     moe_gather_rows(call, &lines, sums, MOE_AT_ROW, factor));
+        call->top = mark;
+    }
+}
+
 void moe_reduce_gemm(moe_call *call, const char *step, moe_reduce_gemm_desc desc)
 {
     if (desc.map.rows == 0) {
@@ -175,6 +233,8 @@ void moe_reduce_gemm(moe_call *call, const char *step, moe_reduce_gemm_desc desc
     desc.right_at = moe_simplest_place(&desc.map, desc.right_at);
     if (desc.left_at != MOE_AT_ROW || desc.right_at != MOE_AT_ROW)
         desc.head.extras = MOE_EXTRA_PLACES;
+    if (moe_present(&desc.factors))
+        desc.head.extras |= MOE_EXTRA_NORMALIZED;
     if (launch_whole(call, step, MOE_OP_REDUCE_GEMM, &desc.head))
         return;
 
@@ -182,7 +242,8 @@ void moe_reduce_gemm(moe_call *call, const char *step, moe_reduce_gemm_desc desc
     desc.left = moe_gather_rows(call, &desc.map, desc.left, desc.left_at, MOE_ABSENT);
     desc.right = moe_gather_rows(call, &desc.map, desc.right, desc.right_at, MOE_ABSENT);
     desc.left_at = desc.right_at = MOE_AT_ROW;
-    desc.head.extras = 0;
-    moe_call_launch(call, step, MOE_OP_REDUCE_GEMM, &desc.head);
+    desc.head.extras &= ~(uint32_t)MOE_EXTRA_PLACES;
+    if (!launch_whole(call, step, MOE_OP_REDUCE_GEMM, &desc.head))
+        run_unfactored(call, step, desc);
     call->top = mark;
 }

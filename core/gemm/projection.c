@@ -115,6 +115,17 @@ void moe_project_back(moe_call *call, const char *step, moe_row_gemm_desc desc,
     call->top = mark;
 }
 
+moe_tensor moe_projection_in_scale(moe_call *call, moe_projection_pass *pass)
+{
+    if (pass->d_out.dtype != MOE_F16 || !moe_present(&pass->scale) || pass->map.rows == 0)
+        return pass->scale;
+    moe_normalize_desc desc = {.map = pass->map, .scale = pass->scale};
+    desc.normalized = moe_take(call, MOE_F32, pass->scale.shape[0], pass->scale.shape[1]);
+    desc.factors = pass->factors = moe_flatten(moe_take(call, MOE_F32, 1, pass->map.experts));
+    moe_call_launch(call, "normalize", MOE_OP_NORMALIZE, &desc.head);
+    return desc.normalized;
+}
+
 void moe_projection_backward(moe_call *call, const char *const steps[2],
                              const moe_projection *projection, const moe_projection_pass *pass,
                              const moe_projection_grads *grads)
@@ -126,7 +137,8 @@ void moe_projection_backward(moe_call *call, const char *const steps[2],
                                         .accumulate = grads->accumulate != 0,
                                         .left = pass->d_out,
                                         .right = pass->scaled_in,
-                                        .out = grads->d_weight};
+                                        .out = grads->d_weight,
+                                        .factors = pass->factors};
     if (moe_present(&grads->d_weight))
         moe_reduce_gemm(call, steps[0], whole);
 

@@ -50,9 +50,14 @@ typedef struct moe_projection_pass {
     moe_place d_out_at;
     moe_place in_at;
     moe_tensor d_out;
-    moe_tensor scaled_in; /* the input, already times `scale`; see moe_projection_needs_in */
+    moe_tensor scaled_in; /* the input, already times its scale; see moe_projection_needs_in */
     moe_tensor scale;     /* optional: what multiplied the output */
+    moe_tensor factors;   /* optional: the part of `scale` that scaled_in lacks */
 } moe_projection_pass;
+
+/* Returns what the input must be multiplied by to give scaled_in. That is the pass's scale, unless
+ * the product could leave fp16's range: then it is the normalized scale, and `factors` is set. */
+moe_tensor moe_projection_in_scale(moe_call *call, moe_projection_pass *pass);
 
 /* `steps` names the two kernels: the weight's and the bias's. */
 void moe_projection_backward(moe_call *call, const char *const steps[2],

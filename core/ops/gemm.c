@@ -123,10 +123,15 @@ static void lower_backward(moe_call *call, const gemm *g, const moe_gemm_grads *
 {
     static const char *const steps[] = {"gemm d_weight", "gemm d_bias"};
     const int64_t mark = call->top;
-    moe_projection_pass pass = {g->map,       g->args.out_at, g->args.in_at,
-                                grads->d_out, g->args.in,     g->args.weights};
+    moe_projection_pass pass = {.map = g->map,
+                                .d_out_at = g->args.out_at,
+                                .in_at = g->args.in_at,
+                                .d_out = grads->d_out,
+                                .scaled_in = g->args.in,
+                                .scale = g->args.weights};
     if (moe_projection_needs_in(parameters) && moe_present(&pass.scale)) {
-        pass.scaled_in = moe_gather_rows(call, &g->map, g->args.in, g->args.in_at, pass.scale);
+        const moe_tensor in_scale = moe_projection_in_scale(call, &pass);
+        pass.scaled_in = moe_gather_rows(call, &g->map, g->args.in, g->args.in_at, in_scale);
         pass.in_at = MOE_AT_ROW;
     }
     moe_projection_backward(call, steps, &g->projection, &pass, parameters);

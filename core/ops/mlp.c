@@ -143,27 +143,33 @@ static void lower_down_grads(moe_call *call, const moe_mlp_pass *pass,
     const moe_mlp_checked *mlp = pass->mlp;
     const moe_row_map *map = &pass->map;
     const int64_t mark = call->top;
-    moe_projection_pass down = {*map, MOE_AT_TOKEN, MOE_AT_ROW, d_y, MOE_ABSENT, pass->out_scale};
-    if (moe_projection_needs_in(grads))
+    moe_projection_pass down = {
+        .map = *map, .d_out_at = MOE_AT_TOKEN, .d_out = d_y, .scale = pass->out_scale};
+    moe_tensor a_scale = MOE_ABSENT;
+    if (moe_projection_needs_in(grads)) {
         down.scaled_in = moe_take(call, d_y.dtype, map->rows, mlp->width);
+        a_scale = moe_projection_in_scale(call, &down);
+    }
 
     if (moe_present(&d_z)) {
         const bool adds_bias = moe_present(&d_scale) && moe_present(&mlp->down.bias);
         const moe_tensor partial =
             adds_bias ? moe_take(call, moe_real_dtype(d_y.dtype), d_y.shape[0], map->top_k)
                       : d_scale;
-        moe_project_back(call, "d_z",
-                         (moe_row_gemm_desc){.head.extras = MOE_EXTRA_GRADIENT,
-                                             .map = *map,
-                                             .in_at = MOE_AT_TOKEN,
-                                             .in = d_y,
-                                             .scale = pass->out_scale,
-                                             .out = d_z,
-                                             .act = mlp->act,
-                                             .z = pass->z,
-                                             .scaled_a = down.scaled_in,
-                                             .d_scale = partial},
-                         &mlp->down, NULL);
+        moe_project_back(
+            call, "d_z",
+            (moe_row_gemm_desc){.head.extras = MOE_EXTRA_GRADIENT,
+                                .map = *map,
+                                .in_at = MOE_AT_TOKEN,
+                                .in = d_y,
+                                .scale = pass->out_scale,
+                                .out = d_z,
+                                .act = mlp->act,
+                                .z = pass->z,
+                                .scaled_a = down.scaled_in,
+                                .d_scale = partial,
+                                .a_scale = moe_present(&down.factors) ? a_scale : MOE_ABSENT},
+            &mlp->down, NULL);
         if (adds_bias)
             moe_projection_add_bias_dot(call, &down, mlp->down.bias, partial, d_scale);
     } else if (moe_present(&down.scaled_in)) {
@@ -173,9 +179,8 @@ static void lower_down_grads(moe_call *call, const moe_mlp_pass *pass,
         moe_activate(call,
                      (moe_activation_desc){.map = *map, .act = mlp->act, .z = pass->z, .a = a});
         if (is_scaled)
-            moe_gather(call,
-                       (moe_gather_desc){
-                           .map = *map, .in = a, .scale = pass->out_scale, .out = down.scaled_in});
+            moe_gather(call, (moe_gather_desc){
+                                 .map = *map, .in = a, .scale = a_scale, .out = down.scaled_in});
     }
     moe_projection_backward(call, steps, &mlp->down, &down, grads);
     call->top = mark;

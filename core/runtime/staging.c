@@ -71,6 +71,8 @@ static const layout layouts[MOE_OP_COUNT] = {
         AT(widen.map.offsets), AT(widen.weight), AT(widen.scaling.scales)}},
     [MOE_OP_HOMES] = {BYTES(homes), 1, {AT(homes.out),
         AT(homes.ids), AT(homes.homes), AT(homes.row_to_slot)}},
+    [MOE_OP_NORMALIZE] = {BYTES(normalize), 2, {AT(normalize.normalized), AT(normalize.factors),
+        AT_MAP(normalize), AT(normalize.scale)}},
 };
 /* clang-format on */
 

@@ -90,7 +90,9 @@ enum {
     MOE_EXTRA_ACTIVATION = 1 << 6, /* the activation epilogue */
     MOE_EXTRA_GRADIENT = 1 << 7,   /* the gradient epilogue */
     MOE_EXTRA_IDS = 1 << 8,        /* a map by ids, of at most MOE_MAX_IDS slots */
-    MOE_EXTRA_QUANTIZED = 1 << 9   /* the weights are codes; if declined, core calls `widen` */
+    MOE_EXTRA_QUANTIZED = 1 << 9,  /* the weights are codes; if declined, core calls `widen` */
+    MOE_EXTRA_NORMALIZED =
+        1 << 10 /* a_scale, or factors: see moe_normalize_desc. Only beside fp16 */
 };
 
 #define MOE_MAX_IDS 256
@@ -121,6 +123,8 @@ typedef struct moe_row_gemm_desc {
     moe_tensor d_scale;   /* gradient epilogue */
     moe_scaling scaling;  /* of a quantised `weight` */
     moe_scaling scaling2; /* of `weight2`, with the same blocks */
+    moe_tensor
+        a_scale; /* gradient epilogue: dense fp32 [T,k], which scaled_a takes in place of `scale` */
 } moe_row_gemm_desc;
 
 /* out[e] (+)= the sum over expert e's rows of left (x) right. An expert with no rows gives zeros.
@@ -135,6 +139,8 @@ typedef struct moe_reduce_gemm_desc {
     moe_tensor left;  /* vectors of M, the storage type */
     moe_tensor right; /* vectors of N, the storage type */
     moe_tensor out;   /* [E,M,N]; the storage type, real, or 16-bit beside fp32 (may be declined) */
+    moe_tensor
+        factors; /* dense fp32 [E]: multiplies each expert's sum, before it is added or rounded */
 } moe_reduce_gemm_desc;
 
 /* ---- Routing and the losses. Storage is the logits' type. ------------------------------------ */
@@ -353,6 +359,17 @@ typedef struct moe_homes_desc {
     moe_tensor out;         /* dense int32 */
 } moe_homes_desc;
 
+/* Writes scale[s] as factors[e] * normalized[s], for each row's slot s and expert e. The factor is
+ * the least power of two, from 2^-126 to 2^127, that is no smaller than the magnitude of any finite
+ * scale of that expert. A vector times its normalized scale then stays within fp16's range. */
+typedef struct moe_normalize_desc {
+    moe_desc head;
+    moe_row_map map;
+    moe_tensor scale;      /* [T,k], fp32 or 16-bit */
+    moe_tensor normalized; /* dense fp32 [T,k] */
+    moe_tensor factors;    /* dense fp32 [E] */
+} moe_normalize_desc;
+
 /* ---- The vtable ------------------------------------------------------------------------------ */
 
 /* Names a kernel slot, and so the type of its descriptor, to `query`. */
@@ -378,7 +395,8 @@ enum {
     MOE_OP_ACTIVATION_GRAD = 17,
     MOE_OP_FILL = 18,
     MOE_OP_WIDEN = 19,
-    MOE_OP_HOMES = 20
+    MOE_OP_HOMES = 20,
+    MOE_OP_NORMALIZE = 21
 };
 
 /* A slot that fails says why here. */
@@ -464,6 +482,7 @@ typedef struct moe_driver {
     moe_status (*fill)(moe_launch *launch, const moe_fill_desc *desc);
     moe_status (*widen)(moe_launch *launch, const moe_widen_desc *desc);
     moe_status (*homes)(moe_launch *launch, const moe_homes_desc *desc);
+    moe_status (*normalize)(moe_launch *launch, const moe_normalize_desc *desc);
 } moe_driver;
 
 /* Makes a driver that is linked into the program known by its name. It must outlive its devices. */

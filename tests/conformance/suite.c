@@ -27,6 +27,7 @@ static const case_table *const tables[] = {&route_cases,
                                            &hard_cases,
                                            &hard_call_cases,
                                            &long_sum_cases,
+                                           &fp16_range_cases,
                                            &sizes_cases,
                                            &huge_cases,
                                            &random_cases};

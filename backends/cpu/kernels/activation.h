@@ -87,9 +87,10 @@ static void activate(const moe_act *act, gate_span *restrict z, moe_real *restri
     }
 }
 
-/* Writes a span of d_z and of scaled_a, where they are present, and returns its part of d_scale. */
+/* Writes a span of d_z and of scaled_a, where they are present, and returns its part of d_scale.
+ * `a_weight` is what scaled_a takes for `weight`. */
 static moe_real activate_grad(const moe_activation_grad_desc *desc, int64_t row, moe_real weight,
-                              const moe_real *d_a, int64_t first, int64_t count)
+                              moe_real a_weight, const moe_real *d_a, int64_t first, int64_t count)
 {
     gate_span z;
     moe_real a[SPAN];
@@ -105,7 +106,7 @@ static moe_real activate_grad(const moe_activation_grad_desc *desc, int64_t row,
         gates_store(&desc->d_z, row, first, desc->act.gating, &z, count);
     }
     if (desc->scaled_a.dtype) {
-        span_scale(a, weight, count);
+        span_scale(a, a_weight, count);
         span_store(&desc->scaled_a, row, first, a, count);
     }
     return dot;

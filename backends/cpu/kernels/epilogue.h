@@ -50,9 +50,12 @@ static void finish_gradient(const row_job *job, const part *of, entry at, const 
 {
     const moe_activation_grad_desc *gradient = &job->gradient;
     const moe_real weight = (moe_real)host_slot_weight(&job->desc->scale, at.slot);
+    const moe_real a_weight = has_extra(job->desc, MOE_EXTRA_NORMALIZED)
+                                  ? (moe_real)host_slot_weight(&job->desc->a_scale, at.slot)
+                                  : weight;
     for (int64_t first = 0; first < of->count; first += OUTPUT_UNIT) {
         const moe_real dot =
-            activate_grad(gradient, at.row, weight, sums + first, of->first + first,
+            activate_grad(gradient, at.row, weight, a_weight, sums + first, of->first + first,
                           host_min(OUTPUT_UNIT, of->count - first));
         if (gradient->d_scale.dtype)
             job->dots[at.row * count_units(job->desc) + (of->first + first) / OUTPUT_UNIT] = dot;

@@ -86,6 +86,9 @@ static void reduce_finish(const void *argument, int64_t index, host_range rows, 
     const reduce_task task = reduce_task_of(job, index);
     for (int64_t i = rows.begin; i < rows.end; i++, sum += SUMS_STRIDE) {
         char *line = host_at3(out, task.expert, task.top + i, task.first);
+        if (job->desc.factors.dtype)
+            span_scale(sum, ((const float *)host_data(&job->desc.factors))[task.expert],
+                       task.width);
         if (job->desc.accumulate)
             widen_add(sum, 1, line, out->dtype, out->stride[2], task.width);
         narrow(line, out->dtype, out->stride[2], sum, task.width);

@@ -141,7 +141,7 @@ static void activate_grad_rows(const void *argument, int64_t begin, int64_t end)
             const int64_t count = host_min(SPAN, width - first);
             moe_real d_a[SPAN];
             span_load(d_a, &desc->d_a, row, first, count);
-            dot += activate_grad(desc, row, weight, d_a, first, count);
+            dot += activate_grad(desc, row, weight, weight, d_a, first, count);
         }
         if (desc->d_scale.dtype)
             host_set_slot(&desc->d_scale, slot, dot);

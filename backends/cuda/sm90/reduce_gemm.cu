@@ -25,6 +25,8 @@ __device__ inline void multiply_reductions(const ReduceParams &p, int warp)
         const int prefetch_step = p.accumulate && halves > 0 ? greater(steps - 4, 0) : steps;
         const Work work = {halves * (tile_width / 2), steps, tile.last_parts(),
                            how == Store::direct ? prefetch_step : 0};
+        const bool has_factor = is_same<T, f16> && p.factors && more;
+        const float factor = has_factor ? p.factors[tile.group % p.map.experts] : 1;
         multiply_tile<T, true, true, true>(sums, ring, warp / 4, work, [&](int step) {
             if constexpr (how == Store::direct) {
                 prefetch_direct(p, tile, warp);
@@ -37,6 +39,9 @@ __device__ inline void multiply_reductions(const ReduceParams &p, int warp)
             }
             return steps;
         });
+#pragma unroll
+        for (int i = 0; is_same<T, f16> && i < tile_sums; i++)
+            sums[i] *= factor;
         if constexpr (how != Store::direct) {
             round_sums<T, tile_sums / 2>(backlog.words, sums);
             backlog.tile = tile;
@@ -109,7 +114,7 @@ bool runs_across_in_pairs(const moe_tensor &result)
 bool accepts(const Device &device, const moe_reduce_gemm_desc &desc, int64_t *scratch_bytes)
 {
     const int64_t *shape = desc.out.shape;
-    if (desc.head.extras & ~MOE_EXTRA_PLACES || size_of(desc.left.dtype) != 2 ||
+    if (desc.head.extras & ~reduce_extras || size_of(desc.left.dtype) != 2 ||
         !Source::takes(desc.left) || !Source::takes(desc.right) || shape[1] >= longest ||
         shape[2] >= longest || turns_per_expert(desc) * shape[0] >= longest)
         return false;
@@ -141,6 +146,7 @@ moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &des
     const bool swapped = is_swapped(desc);
     ReduceParams p = {};
     p.map = desc.map;
+    p.factors = data_of<float>(desc.factors);
     p.splits = splits_of(device_of(launch), desc);
     p.is_sorted = p.splits == 1 && desc.map.experts > 1 && desc.map.experts <= most_sorted;
     p.turns_per_group = int(turns_per_expert(desc));

@@ -17,6 +17,7 @@ struct ReduceParams {
     int tiles_down;
     int tiles_across;
     int turns_per_group;
+    const float *factors; /* optional, and only beside fp16 */
 
     /* For outputs that go straight from the registers. */
     void *out;

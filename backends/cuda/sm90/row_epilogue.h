@@ -61,7 +61,7 @@ struct Backlog {
     int slice = 0;
     int slices = 0;
     uint32_t second_half[half_words] = {};
-    float row_scale = 1;    /* of row lane%16 */
+    float row_scale = 1;    /* of row lane%16; in fp16, lanes 16 and on hold scaled_a's */
     Pack<T> next_z[2] = {}; /* for the next slice */
 
     __device__ void begin(const RowTile &finished, const float (&sums)[tile_sums])
@@ -210,7 +210,9 @@ struct Backlog {
     __device__ void fetch_scale()
     {
         const int row = tile.first_row + lesser<int>(lane % 16, tile.rows - 1);
-        row_scale = p.scale.load_slot(p.map.slot_of(row), 1.0f);
+        const int slot = p.map.slot_of(row);
+        row_scale = is_same<T, f16> && p.a_scale && lane >= 16 ? p.a_scale[slot]
+                                                               : p.scale.load_slot(slot, 1.0f);
     }
 
     /* Calls use(z) with the lane's first pack of z in a slice, if it has one. */
@@ -240,6 +242,7 @@ struct Backlog {
         const int column = gradient_column(half);
         const Pack<T> d_a = load_shared_pack<T>(staged(row, lane % 16));
         const float scale = port::shuffle(row_scale, row);
+        const float a_scale = is_same<T, f16> ? port::shuffle(row_scale, row + 16) : scale;
         float dot = 0;
         if (has_row(row) && column < p.pairs) {
             with_gate([&](const auto &gate, bool interleaved) {
@@ -256,7 +259,7 @@ struct Backlog {
                         by_gate[j] *= scale * d_a[2 * i + j];
                         by_up[j] *= scale * d_a[2 * i + j];
                     }
-                    scaled_a.words[i] = narrow_pair<T>(scale * a[0], scale * a[1]);
+                    scaled_a.words[i] = narrow_pair<T>(a_scale * a[0], a_scale * a[1]);
                     gates.words[i] = narrow_pair<T>(by_gate[0], by_gate[1]);
                     ups.words[i] = narrow_pair<T>(by_up[0], by_up[1]);
                 }

@@ -62,6 +62,7 @@ struct RowParams {
     moe_place out_at;
     Floats bias[2]; /* by run */
     Floats scale;
+    const float *a_scale;
     Vectors<uint16_t> addend;
     Vectors<char> out; /* its stride counts its own elements */
 

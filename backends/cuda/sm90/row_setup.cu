@@ -166,6 +166,7 @@ moe_status run_rows(moe_launch *launch, const moe_row_gemm_desc &desc, RowKernel
     p.block_in = Divisor(greater(desc.scaling.block_in, 1));
     p.out_at = desc.out_at;
     p.scale = desc.scale;
+    p.a_scale = data_of<float>(desc.a_scale);
     p.addend = desc.addend;
     p.out = desc.out;
     p.gate = desc.act;

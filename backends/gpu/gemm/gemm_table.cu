@@ -67,9 +67,9 @@ moe_row_gemm_desc without_epilogue(moe_row_gemm_desc desc)
 {
     if (!(desc.head.extras & epilogue_extras))
         return desc;
-    desc.head.extras &= ~(epilogue_extras | MOE_EXTRA_SCALE);
+    desc.head.extras &= ~(epilogue_extras | MOE_EXTRA_SCALE | MOE_EXTRA_NORMALIZED);
     desc.out = moe_tensor_2d(nullptr, desc.in.dtype, desc.map.rows, width_of(desc));
-    desc.z = desc.scaled_a = desc.d_scale = desc.scale = moe_tensor{};
+    desc.z = desc.scaled_a = desc.d_scale = desc.scale = desc.a_scale = moe_tensor{};
     return desc;
 }
 

@@ -35,7 +35,8 @@ const ReduceGemmKernel *portable_reduce_gemm();
 constexpr uint32_t epilogue_extras = MOE_EXTRA_ACTIVATION | MOE_EXTRA_GRADIENT;
 constexpr uint32_t known_extras = MOE_EXTRA_PLACES | MOE_EXTRA_BIAS | MOE_EXTRA_ADDEND |
                                   MOE_EXTRA_SCALE | MOE_EXTRA_JOIN_OUT | MOE_EXTRA_JOIN_IN |
-                                  epilogue_extras | MOE_EXTRA_IDS;
+                                  epilogue_extras | MOE_EXTRA_IDS | MOE_EXTRA_NORMALIZED;
+constexpr uint32_t reduce_extras = MOE_EXTRA_PLACES | MOE_EXTRA_NORMALIZED;
 
 /* A row GEMM's N and K, with two weights joined. */
 inline int64_t width_of(const moe_row_gemm_desc &desc)

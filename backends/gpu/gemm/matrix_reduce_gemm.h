@@ -108,7 +108,7 @@ struct MatrixReduceGemm {
                         int64_t *scratch_bytes)
     {
         *scratch_bytes = splits_bytes(device, desc, {Shape::rows, Shape::columns});
-        return !(desc.head.extras & ~uint32_t(MOE_EXTRA_PLACES)) && size_of(desc.left.dtype) == 2 &&
+        return !(desc.head.extras & ~reduce_extras) && size_of(desc.left.dtype) == 2 &&
                vectors_in_packs(desc.left) && vectors_in_packs(desc.right) &&
                shared_bytes <= device.shared_limit;
     }

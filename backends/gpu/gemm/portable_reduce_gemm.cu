@@ -71,7 +71,7 @@ int tile_of(const moe_reduce_gemm_desc &desc)
 bool accepts(const Device &device, const moe_reduce_gemm_desc &desc, int64_t *scratch_bytes)
 {
     *scratch_bytes = splits_bytes(device, desc, tile_of(desc));
-    return !(desc.head.extras & ~uint32_t(MOE_EXTRA_PLACES));
+    return !(desc.head.extras & ~reduce_extras);
 }
 
 moe_status launch_tiles(moe_launch *launch, const moe_reduce_gemm_desc &desc)

@@ -69,8 +69,9 @@ struct ReduceGemm {
     Floats out;           /* one expert's [M,N] */
     int64_t expert_bytes; /* from one of those to the next */
     bool accumulate;
-    bool packed;    /* both operands are in whole chunks */
-    bool plain_out; /* the output is whole chunks of T, and is overwritten */
+    bool packed;          /* both operands are in whole chunks */
+    bool plain_out;       /* the output is whole chunks of T, and is overwritten */
+    const float *factors; /* optional, and only beside fp16 */
 };
 
 template <typename T>
@@ -96,7 +97,8 @@ moe_status run_reduce_gemm(moe_launch *launch, const moe_reduce_gemm_desc &desc,
                             splits == 1 && desc.accumulate,
                             in_whole_chunks(desc.left) && in_whole_chunks(desc.right),
                             !desc.accumulate && target.dtype == desc.left.dtype &&
-                                in_whole_chunks(target)};
+                                in_whole_chunks(target),
+                            data_of<float>(desc.factors)};
     params.out.stride[0] = target.stride[1];
     params.out.stride[1] = target.stride[2];
     const moe_status status =
@@ -139,8 +141,10 @@ struct ReduceTile {
         out.data = static_cast<char *>(out.data) +
                    (int64_t(blockIdx.y) * p.map.experts + expert) * p.expert_bytes;
         end = count > 0 ? lesser(end, p.left.width - top) : 0;
+        const Real<T> factor = is_same<T, f16> && p.factors ? p.factors[expert] : 1;
         const auto sums_of = [&](int i) {
-            return load_chunk<true>(staged + (i - first) * stride + in_tile, chunk_size);
+            return load_chunk<true>(staged + (i - first) * stride + in_tile, chunk_size)
+                .times(factor);
         };
         if (p.plain_out) {
             T *const corner = static_cast<T *>(out.data) + top * out.stride[0] + column;

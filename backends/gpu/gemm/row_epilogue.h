@@ -124,6 +124,11 @@ struct RowEpilogue {
         }
     }
 
+    __device__ R a_scale(int i) const
+    {
+        return is_same<T, f16> && p.a_scale ? p.a_scale[p.map.slot_of(list.row[i])] : list.scale[i];
+    }
+
     /* z is fetched some rows ahead, as nothing else would hide its latency. */
     __device__ void gradient() const
     {
@@ -145,8 +150,8 @@ struct RowEpilogue {
                 R dot = 0;
                 if (i < end && s.count > 0)
                     dot = differentiate<Packed>(p.act, p.gating, s.column, p.width, z[a],
-                                                sums(s, i), list.scale[i], out_row<T>(i),
-                                                p.scaled_a.find(list.row[i]));
+                                                sums(s, i), list.scale[i], a_scale(i),
+                                                out_row<T>(i), p.scaled_a.find(list.row[i]));
                 dot = warp_sum(dot, across);
                 if (p.scale_parts && i < end && s.in_tile == 0)
                     p.scale_parts[int64_t(tile.column_tile) * p.map.rows + list.row[i]] = dot;

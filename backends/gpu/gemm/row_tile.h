@@ -107,6 +107,7 @@ struct RowGemm {
     Vectors<T> in, addend, z, scaled_a;
     Weight<T> weights[2];
     Floats biases[2], scale;
+    const float *a_scale;
     void *out;
     int64_t out_stride;
     Real<T> *scale_parts;
@@ -126,7 +127,8 @@ struct RowGemm {
           in(desc.in), addend(desc.addend), z(desc.z),
           scaled_a(desc.scaled_a), weights{desc.weight, desc.weight2}, biases{desc.bias,
                                                                               desc.bias2},
-          scale(desc.scale), out(data_of(desc.out)), out_stride(desc.out.stride[0]),
+          scale(desc.scale), a_scale(data_of<float>(desc.a_scale)), out(data_of(desc.out)),
+          out_stride(desc.out.stride[0]),
           scale_parts(scale_parts_bytes(desc, columns) ? scratch_of<Real<T>>(launch) : nullptr),
           gating(desc.act.gating), act(desc.act)
     {

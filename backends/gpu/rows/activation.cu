@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(Segments::threads) activation_grad_kernel(cons
     for (int column = lane_index() * chunk_size; column < p.width; column += warp * chunk_size) {
         const auto z = fetch_pair<false>(p.z[row], PairPlace(p.act.gating, column, p.width));
         dot += differentiate<false>(p.act, p.act.gating, column, p.width, z,
-                                    load_chunk(p.d_a[row] + column, p.width - column), scale,
+                                    load_chunk(p.d_a[row] + column, p.width - column), scale, scale,
                                     p.d_z.find(row), p.scaled_a.find(row));
     }
     dot = warp_sum(dot);

@@ -99,11 +99,11 @@ __device__ inline Chunk<R> activate(const Act &act, moe_gating gating, const Chu
 }
 
 /* Writes this chunk of the rows d_z and scaled_a, either of which may be null, and returns its part
- * of <d_a, act(z)>. */
+ * of <d_a, act(z)>. `a_scale` is what scaled_a takes for `scale`. */
 template <bool Packed, typename T, typename Act, typename R = Real<T>>
 __device__ inline R differentiate(const Act &act, moe_gating gating, int column, int width,
                                   const ChunkPair<StoredChunk<T>> &z, const Chunk<R> &d_a, R scale,
-                                  T *d_z, T *scaled_a)
+                                  R a_scale, T *d_z, T *scaled_a)
 {
     const ChunkPair<Chunk<R>> apart = separate(gating, widened(z));
     ChunkPair<Chunk<R>> gradient;
@@ -118,7 +118,7 @@ __device__ inline R differentiate(const Act &act, moe_gating gating, int column,
     if (d_z)
         store_pair<Packed>(d_z, PairPlace(gating, column, width), interleave(gating, gradient));
     if (scaled_a)
-        store_chunk<Packed>(scaled_a + column, width - column, a.times(scale));
+        store_chunk<Packed>(scaled_a + column, width - column, a.times(a_scale));
     return d_a.dot(a, 0); /* past the end z reads as 0, and so act(z) is 0 */
 }
 

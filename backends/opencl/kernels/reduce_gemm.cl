@@ -43,7 +43,7 @@ FUNCTION void fetch(const operands *from, int first, quad *left, quad *right)
 }
 
 KERNEL(GEMM_ITEMS)
-void reduce_gemm(MAP, TENSOR(left), TENSOR(right), TENSOR(out), const int left_at,
+void reduce_gemm(MAP, TENSOR(left), TENSOR(right), TENSOR(out), TENSOR(factors), const int left_at,
                  const int right_at, const int accumulate, const int packed)
 {
     local panel panels[2];
@@ -51,6 +51,7 @@ void reduce_gemm(MAP, TENSOR(left), TENSOR(right), TENSOR(out), const int left_a
     OPEN(left);
     OPEN(right);
     OPEN(out);
+    OPEN(factors);
     const int down = (left.columns - 1) / TILE + 1, across = (right.columns - 1) / TILE + 1;
     const int expert = group_index() / across / down, rows = count_rows(map, expert);
     const int top = group_index() / across % down * TILE, corner = group_index() % across * TILE;
@@ -63,12 +64,13 @@ void reduce_gemm(MAP, TENSOR(left), TENSOR(right), TENSOR(out), const int left_a
     volatile real total[OWN * OWN];
     const int run = sizeof(storage) == 4 ? 2 * MOE_RUN_TERMS : LONG_RUN;
     multiply(panels, &from, false, false, rows, run, total);
+    const real factor = factors.dtype ? load(factors, expert) : 1;
 
 #pragma unroll 1
     for (int i = 0; i < OWN * OWN; i++) {
         const int line = top + sum_line(i / OWN), column = corner + sum_column(i % OWN);
         const long to = at(out, expert, line) + column * out.stride[2];
         if (line < left.columns && column < right.columns)
-            store(out, to, accumulate ? load(out, to) + total[i] : total[i]);
+            store(out, to, accumulate ? load(out, to) + factor * total[i] : factor * total[i]);
     }
 }
