@@ -2,61 +2,24 @@
 
 #include "core/runtime/aliasing.h"
 #include "core/runtime/structs.h"
+#include "core/runtime/text.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <string.h>
-
-enum { TEXT_BYTES = 128 };
 
 /* Keeps every byte offset, and sums of a few, inside 64 bits. */
 #define MOST_ELEMENTS (INT64_C(1) << 52)
 
-static const char *dtype_name(moe_dtype dtype)
-{
-    static const char *const names[] = {"fp32",  "fp64", "fp16", "bf16", "int32",
-                                        "int64", "e2m1", "e4m3", "e8m0"};
-    return moe_only(dtype) ? names[dtype - MOE_F32] : "an unknown type";
-}
-
-static const char *dtypes_text(char text[TEXT_BYTES], unsigned dtypes)
-{
-    int used = 0;
-    text[0] = '\0';
-    for (moe_dtype dtype = MOE_F32; dtype <= MOE_E8M0; dtype++)
-        if (dtypes & moe_only(dtype))
-            used += snprintf(text + used, (size_t)(TEXT_BYTES - used), "%s%s", used ? " or " : "",
-                             dtype_name(dtype));
-    return text;
-}
-
-static const char *lengths_text(char text[TEXT_BYTES], int rank, const int64_t *length,
-                                bool is_pattern)
-{
-    int used = 0;
-    text[0] = '\0';
-    for (int i = 0; i < rank; i++) {
-        const char *comma = i ? ", " : "";
-        const size_t room = (size_t)(TEXT_BYTES - used);
-        if (is_pattern && length[i] < 0)
-            used += snprintf(text + used, room, "%s%s", comma,
-                             length[i] == MOE_ANY ? "any" : "1 or more");
-        else
-            used += snprintf(text + used, room, "%s%" PRId64, comma, length[i]);
-    }
-    return text;
-}
-
 static void check_dtype(moe_call *call, const char *name, moe_dtype dtype, unsigned dtypes)
 {
     const moe_device_info *info = &call->context.device->info;
-    char expected[TEXT_BYTES];
+    char expected[MOE_TEXT_BYTES];
     if (!(moe_only(dtype) & dtypes))
         moe_refuse(call, MOE_ERROR_INVALID, name, "expected %s, got %s",
-                   dtypes_text(expected, dtypes), dtype_name(dtype));
+                   moe_dtypes_text(expected, dtypes), moe_dtype_name(dtype));
     else if (moe_only(dtype) & MOE_FLOATS & ~info->dtypes)
         moe_refuse(call, MOE_ERROR_UNSUPPORTED, name, "%s:%d does not compute in %s", info->backend,
-                   info->index, dtype_name(dtype));
+                   info->index, moe_dtype_name(dtype));
 }
 
 static void check_shape(moe_call *call, const char *name, const moe_tensor *tensor, moe_shape shape)
@@ -65,15 +28,15 @@ static void check_shape(moe_call *call, const char *name, const moe_tensor *tens
     for (int i = 0; matches && i < shape.rank; i++)
         matches = shape.length[i] >= 0 ? tensor->shape[i] == shape.length[i]
                                        : tensor->shape[i] >= (shape.length[i] == MOE_POSITIVE);
-    char expected[TEXT_BYTES];
-    char got[TEXT_BYTES];
+    char expected[MOE_TEXT_BYTES];
+    char got[MOE_TEXT_BYTES];
     if (tensor->rank < 0 || tensor->rank > MOE_MAX_RANK)
         moe_refuse(call, MOE_ERROR_INVALID, name, "expected rank %d, got %d", shape.rank,
                    tensor->rank);
     else if (!matches)
         moe_refuse(call, MOE_ERROR_INVALID, name, "expected shape [%s], got [%s]",
-                   lengths_text(expected, shape.rank, shape.length, true),
-                   lengths_text(got, tensor->rank, tensor->shape, false));
+                   moe_lengths_text(expected, shape.rank, shape.length, true),
+                   moe_lengths_text(got, tensor->rank, tensor->shape, false));
 }
 
 static bool is_too_large(const moe_tensor *tensor)
@@ -113,15 +76,15 @@ static const char *tidy_strides(moe_tensor *tensor, unsigned use)
 
 static void check_layout(moe_call *call, const char *name, moe_tensor *tensor, unsigned use)
 {
-    char shape[TEXT_BYTES];
-    char strides[TEXT_BYTES];
+    char shape[MOE_TEXT_BYTES];
+    char strides[MOE_TEXT_BYTES];
     const moe_tensor given = *tensor;
     const char *expected = is_too_large(tensor) ? "lengths under 2^31 and under 2^52 elements"
                                                 : tidy_strides(tensor, use);
     if (expected)
         moe_refuse(call, MOE_ERROR_INVALID, name, "expected %s, got shape [%s] with strides [%s]",
-                   expected, lengths_text(shape, given.rank, given.shape, false),
-                   lengths_text(strides, given.rank, given.stride, false));
+                   expected, moe_lengths_text(shape, given.rank, given.shape, false),
+                   moe_lengths_text(strides, given.rank, given.stride, false));
     if (tensor->offset < 0 || tensor->offset > MOST_ELEMENTS)
         moe_refuse(call, MOE_ERROR_INVALID, name, "its offset of %" PRId64 " bytes is out of range",
                    tensor->offset);

@@ -4,6 +4,7 @@
 #define MOE_CORE_RUNTIME_CHECK_H
 
 #include "core/runtime/call.h"
+#include "core/runtime/text.h"
 
 #define MOE_MOST_EXPERTS 65535
 
@@ -35,9 +36,6 @@ enum {
     MOE_VECTORS = 4, /* it needs a unit inner stride */
     MOE_DENSE = 8    /* it may have no gaps */
 };
-
-/* Lengths that match more than one value. */
-enum { MOE_ANY = -1, MOE_POSITIVE = -2 };
 
 typedef struct moe_shape {
     int rank;

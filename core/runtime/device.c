@@ -3,7 +3,6 @@
 
 #include "core/runtime/error.h"
 #include "core/runtime/registry.h"
-#include "core/runtime/slots.h"
 #include "core/runtime/structs.h"
 
 #include <stdio.h>
@@ -147,9 +146,8 @@ moe_status moe_device_open(const char *name, const moe_device_options *options, 
         return moe_fail(MOE_ERROR_INVALID, "options.native_context: needs a backend's name");
 
     status = open_device(name, &own, device);
-    for (moe_op op = 0; *device && status == MOE_OK && op < MOE_OP_COUNT && !(*device)->host; op++)
-        if (!moe_op_filled(&(*device)->driver, op))
-            status = open_device("cpu", &(moe_device_options){0}, &(*device)->host);
+    if (*device && strcmp((*device)->info.backend, "cpu") != 0)
+        status = open_device("cpu", &(moe_device_options){0}, &(*device)->host);
     if (status != MOE_OK) {
         moe_device_close(*device);
         *device = NULL;

@@ -12,7 +12,7 @@ struct moe_device {
     moe_device_info info;
     moe_fusion fusion;
     bool log;
-    moe_device *host; /* the CPU, if the driver leaves a kernel slot empty */
+    moe_device *host; /* the CPU, for kernels that the driver lacks or declines */
 };
 
 #endif

@@ -430,8 +430,8 @@ typedef struct moe_open_args {
 enum { MOE_DRIVER_ADDRESSES = 1 /* memory handles are addresses in one space, not opaque */ };
 
 /* Slots are called from any thread. Everything down to reduce_gemm is required, though the GEMMs
- * need accept only plain descriptors. Core runs any later kernel that is null on the CPU driver,
- * through copies. The struct grows at its end. */
+ * need accept only plain descriptors. Core runs any later kernel that is null, or that `query`
+ * declines, on the CPU driver through copies. The struct grows at its end. */
 typedef struct moe_driver {
     uint64_t size;
     const char *name;
