@@ -4,7 +4,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 set(package ${PROJECT_BINARY_DIR}/python/libmoe)
 add_library(moe_python MODULE
   extension/layouts.c extension/marshal.c extension/module.c extension/parallel.c
-  extension/route.c extension/tensor.c)
+  extension/pool.c extension/route.c extension/tensor.c)
 moe_target_defaults(moe_python)
 target_link_libraries(moe_python PRIVATE moe Python::Module)
 target_compile_definitions(moe_python PRIVATE Py_LIMITED_API=0x030A0000)

@@ -174,6 +174,7 @@ PyMODINIT_FUNC PyInit__C(void) /* NOLINT: Python chooses this name */
     PyObject *module = tensor_prepare() && marshal_prepare() ? PyModule_Create(&definition) : NULL;
     if (module && (!add_entries(module) || PyModule_AddFunctions(module, parallel_methods) != 0 ||
                    PyModule_AddFunctions(module, route_methods) != 0 ||
+                   PyModule_AddFunctions(module, pool_methods) != 0 ||
                    PyModule_AddStringConstant(module, "version", moe_version_get()) != 0 ||
                    PyModule_AddIntMacro(module, MOE_BUFFER_ALIGNMENT) != 0 ||
                    PyModule_AddIntMacro(module, MOE_BATCH_INVARIANT) != 0 ||

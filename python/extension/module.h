@@ -11,5 +11,6 @@ moe_device *device_read(PyObject *handle);
 
 extern PyMethodDef parallel_methods[];
 extern PyMethodDef route_methods[];
+extern PyMethodDef pool_methods[];
 
 #endif

@@ -6,9 +6,24 @@ static const char *const dtype_names[] = {
     [MOE_E2M1] = "uint8",    [MOE_E4M3] = "float8_e4m3fn"};
 enum { DTYPES = sizeof dtype_names / sizeof *dtype_names };
 
-enum { SHAPE, DTYPE, DEVICE, STRIDE, DATA_PTR, NBYTES, IS_NEG, DISPATCH, ATTRIBUTES };
-static const char *const attribute_names[ATTRIBUTES] = {
-    "shape", "dtype", "device", "stride", "data_ptr", "nbytes", "is_neg", "__torch_dispatch__"};
+enum {
+    SHAPE,
+    DTYPE,
+    DEVICE,
+    STRIDE,
+    DATA_PTR,
+    NBYTES,
+    IS_NEG,
+    DISPATCH,
+    STORAGE,
+    OFFSET,
+    ITEMSIZE
+};
+static const char *const attribute_names[] = {
+    "shape",           "dtype",          "device",  "stride",
+    "data_ptr",        "nbytes",         "is_neg",  "__torch_dispatch__",
+    "untyped_storage", "storage_offset", "itemsize"};
+enum { ATTRIBUTES = sizeof attribute_names / sizeof *attribute_names };
 
 /* These live as long as the process, as PyTorch does. */
 static PyObject *dtypes[DTYPES];
@@ -135,10 +150,40 @@ static bool check_type(PyObject *object, const path *name)
     return is_plain;
 }
 
+static bool take_count(PyObject *number, int64_t *count)
+{
+    *count = number ? PyLong_AsLongLong(number) : -1;
+    Py_XDECREF(number);
+    return *count >= 0;
+}
+
+/* A view keeps its shape and its offset when its storage is resized. */
+static bool check_storage(PyObject *object, const path *name, const moe_tensor *tensor)
+{
+    int64_t span = 1;
+    for (int i = 0; i < tensor->rank; i++) {
+        if (tensor->shape[i] == 0)
+            return true;
+        span += (tensor->shape[i] - 1) * tensor->stride[i];
+    }
+    int64_t bytes = 0;
+    int64_t offset = 0;
+    int64_t each = 0;
+    PyObject *storage = ask(object, STORAGE);
+    const bool is_known = storage && take_count(ask(storage, NBYTES), &bytes) &&
+                          take_count(ask(object, OFFSET), &offset) &&
+                          take_count(get(object, ITEMSIZE), &each);
+    Py_XDECREF(storage);
+    return is_known && ((offset + span) * each <= bytes ||
+                        refuse(PyExc_ValueError, name,
+                               "its storage has been freed or shrunk, as FSDP does between uses"));
+}
+
 static bool read_memory(PyObject *object, PyObject *device, const path *name, moe_tensor *tensor)
 {
     return take_device(get(object, DEVICE), device, name) && take_sign(ask(object, IS_NEG), name) &&
            take_lengths(ask(object, STRIDE), name, &tensor->rank, tensor->stride) &&
+           check_storage(object, name, tensor) &&
            take_address(ask(object, DATA_PTR), &tensor->memory);
 }
 
@@ -160,8 +205,6 @@ bool tensor_read(PyObject *object, PyObject *device, const path *name, moe_dtype
 
 bool buffer_read(PyObject *object, moe_buffer *buffer)
 {
-    PyObject *bytes = get(object, NBYTES);
-    buffer->bytes = bytes ? PyLong_AsLongLong(bytes) : -1;
-    Py_XDECREF(bytes);
-    return buffer->bytes >= 0 && take_address(ask(object, DATA_PTR), &buffer->memory);
+    return take_count(get(object, NBYTES), &buffer->bytes) &&
+           take_address(ask(object, DATA_PTR), &buffer->memory);
 }

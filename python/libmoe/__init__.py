@@ -4,6 +4,7 @@ import torch as _torch  # noqa: F401  (first, so that the library shares PyTorch
 
 from . import _C, _transformers
 from ._activation import Activation, activate
+from ._cpu_pool import empty_cache
 from ._device import DeviceInfo, describe, set_batch_invariant
 from ._experts import experts
 from ._layer import LayerRouting, SharedExpert, layer
@@ -38,6 +39,7 @@ __all__ = [
     "combine_product",
     "describe",
     "dispatch",
+    "empty_cache",
     "experts",
     "from_pretrained",
     "grouped_linear",

@@ -1,5 +1,6 @@
 """A call of the C API and its backward, on plain tensors."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -12,6 +13,7 @@ from ._schema import Schema
 Args = TypeVar("Args", bound=tuple[Any, ...])
 Results = dict[str, tuple[Sequence[int], torch.dtype]]
 REFUSALS = (ValueError, TypeError, NotImplementedError)
+_MANY_ELEMENTS = 1 << 27
 
 
 class _Shape(NamedTuple):
@@ -61,7 +63,7 @@ class Call(Generic[Args]):
 
         # Positions among the leaves.
         paths = self.schema.paths
-        self.learners = self._positions(differentiable)
+        self.trainable = self._positions(differentiable)
         self.forgets = self._positions(forgets)
         self.casts = self._positions(casts)
         self.per_token = self._positions(per_token)
@@ -86,19 +88,18 @@ class Call(Generic[Args]):
             if path in names or ("parameters" in names and is_parameter(path))
         ]
 
-    def allocate(
-        self, args: Args, device: torch.device, empty: Callable[..., Tensor] = torch.empty
-    ) -> dict[str, Tensor]:
+    def _allocate(self, args: Args, device: _device.Device) -> dict[str, Tensor]:
+        empty: Callable[..., Tensor] = torch.empty if device.is_gpu else _cpu_pool.empty
         outputs = {}
         for name, (shape, dtype) in self.results(args).items():
-            outputs[name] = empty(*shape, dtype=dtype, device=device)
+            if math.prod(shape) > _MANY_ELEMENTS:  # perhaps only because an argument is wrong
+                self._measure(args, device)
+            outputs[name] = empty(*shape, dtype=dtype, device=device.device)
         return outputs
 
     def forward(self, args: Args, save: bool) -> list[Tensor]:
         device = _device.find(args[0].device, self.schema.paths[0])
-        outputs = self.allocate(
-            args, device.device, torch.empty if device.is_gpu else _cpu_pool.empty
-        )
+        outputs = self._allocate(args, device)
         flags = device.gemm_flags(args[0].dtype) if self.casts else 0
         try:
             saved = device.run(self.entry, args, outputs, None, flags, save)
@@ -147,11 +148,11 @@ class Call(Generic[Args]):
 
     def saved_bytes(self, leaves: Sequence[Any]) -> int:
         """`saved` is a + b*T on every device, so two answers give it for a symbolic T."""
-        one, two = self._measure(leaves, 1), self._measure(leaves, 2)
+        one, two = self._saved_for(leaves, 1), self._saved_for(leaves, 2)
         tokens: int = leaves[0].shape[0]
         return one + (two - one) * (tokens - 1)
 
-    def _measure(self, leaves: Sequence[Any], tokens: int) -> int:
+    def _saved_for(self, leaves: Sequence[Any], tokens: int) -> int:
         shapes = list(leaves)
         for i in self.tensors:
             if leaves[i] is not None:
@@ -160,13 +161,16 @@ class Call(Generic[Args]):
                 shapes[i] = _Shape(tuple(map(int, shape)), leaves[i].dtype)
         args = self.schema.unflatten(iter(shapes))
         args = args._replace(capacity=None)  # it may follow T, and changes nothing that is saved
+        return self._measure(args, _device.find(torch.device("cpu"), "device"))[1]
+
+    def _measure(self, args: Args, device: _device.Device) -> tuple[int, int]:
+        """Checks a call by its shapes and types alone, and gives its workspace and saved bytes."""
         outputs = {
             name: _Shape(tuple(map(int, shape)), dtype)
             for name, (shape, dtype) in self.results(args).items()
         }
-        host = _device.find(torch.device("cpu"), "device")
         try:
-            return _C.measure(self.entry, host.handle, args, outputs, None)[1]
+            return _C.measure(self.entry, device.handle, args, outputs, None)
         except REFUSALS as error:
             _error_names.rename(self.name, error)
             raise

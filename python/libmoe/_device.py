@@ -11,17 +11,16 @@ import torch
 from torch import Tensor
 
 from . import _C, _cpu_pool
+from ._torch_private import current_gpu, current_stream, empty_on_gpu
 
 _GPU_BACKENDS = ("cuda", "hip", "corex")
 _ALIGNMENT = _C.MOE_BUFFER_ALIGNMENT
 _thread = threading.local()
-# What compiled graphs allocate with, on the current GPU: half the time of torch.empty.
-_empty_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 def backend_for(device: torch.device) -> str:
     """The name of the driver to open. MOE_BACKEND counts only if it can address this memory."""
-    wanted = os.environ.get("MOE_BACKEND", "").partition(":")[0]
+    wanted = os.environ.get("MOE_BACKEND", "").partition(":")[0].strip().lower()
     if wanted not in ("", "cpu", "opencl", *_GPU_BACKENDS):
         _C.open_device(wanted)  # so that a misspelt name is an error
     if device.type == "cpu":
@@ -61,15 +60,15 @@ class Device:
         """Aligned bytes from PyTorch's allocator, at offset 0 of their storage."""
         if self.is_gpu:  # its blocks are aligned to 512 bytes
             return torch.empty(size, dtype=torch.uint8, device=self.device)
-        if size >= _cpu_pool.LARGE:
-            return _cpu_pool.pool.lend(size)
+        if _cpu_pool.serves(size):
+            return _cpu_pool.lend(size)
         padded = torch.empty(size + _ALIGNMENT, dtype=torch.uint8, device=self.device)
         start = -padded.data_ptr() % _ALIGNMENT
         return padded.new_empty(0).set_(padded.untyped_storage()[start : start + size])
 
     def matrices(self, rows: int, columns: int, *dtypes: torch.dtype) -> list[Tensor]:
-        if self.is_gpu and _empty_on_gpu and torch._C._cuda_getDevice() == self.index:
-            return [_empty_on_gpu((rows, columns), (columns, 1), dtype) for dtype in dtypes]
+        if self.is_gpu and current_gpu() == self.index:
+            return [empty_on_gpu((rows, columns), (columns, 1), dtype) for dtype in dtypes]
         return [torch.empty(rows, columns, dtype=dtype, device=self.device) for dtype in dtypes]
 
     def _borrow(self, size: int) -> Tensor:
@@ -89,7 +88,7 @@ class Device:
 
     def stream_and_threads(self) -> tuple[int, int]:
         if self.is_gpu:
-            return torch._C._cuda_getCurrentRawStream(self.index), 0
+            return current_stream(self.index), 0
         return 0, torch.get_num_threads()
 
     def run(

@@ -134,6 +134,6 @@ def _in_parallel(args: _ExpertsArgs, group: Group) -> Tensor:
         return _experts(args._replace(x=x, ids=ids, weights=weights, live_tokens=None))[0]
 
     leaves = _experts.schema.flatten(args)
-    learners = [leaves[i] for i in _experts.learners if leaves[i] is not None]
+    trainable = [leaves[i] for i in _experts.trainable if leaves[i] is not None]
     slots, held = (args.x, args.ids, args.weights), len(args.experts.down.weight)
-    return run_in_parallel(group, slots, args.live_tokens, learners, held, local)
+    return run_in_parallel(group, slots, args.live_tokens, trainable, held, local)

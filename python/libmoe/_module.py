@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from typing_extensions import Self
 
 from ._activation import Activation, activate, resolve
-from ._arguments import check_count
+from ._arguments import MOST_CHOICES, MOST_EXPERTS, check_count
 from ._experts import experts
 from ._layer import LayerOptions, LayerRouting, SharedExpert, layer
 from ._parallel import Group, as_parallel
@@ -72,8 +72,8 @@ class MoE(nn.Module):
         super().__init__()
         check_count("hidden", hidden)
         check_count("intermediate", intermediate)
-        check_count("num_experts", num_experts)
-        check_count("k", k, num_experts)
+        check_count("num_experts", num_experts, MOST_EXPERTS)
+        check_count("k", k, min(num_experts, MOST_CHOICES))
         if capacity_factor is not None and not 0 < capacity_factor < math.inf:
             raise ValueError(f"capacity_factor: expected a positive number, got {capacity_factor}")
         if shared_intermediate:

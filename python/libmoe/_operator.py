@@ -10,38 +10,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from . import _torch_private
+from ._arguments import check_storage
 from ._call import Args, Call, Results
+from ._torch_private import has_tangent, needs_dispatcher
 
 _library = torch.library.Library("libmoe", "DEF")
-
-_Parameter = torch.nn.Parameter
-_is_compiling = torch.compiler.is_compiling
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_autocast = torch._C._is_any_autocast_enabled
-_is_jit_tracing = torch._C._is_tracing
-
-
-def needs_dispatcher(lead: Tensor) -> bool:
-    return (
-        _is_compiling()
-        or (type(lead) is not Tensor and type(lead) is not _Parameter)
-        or _dispatch_modes() > 0
-        or _is_autocast()
-        or _is_jit_tracing()
-        or forward_ad._current_level >= 0
-    )
 
 
 def refuse_second_derivatives() -> None:
     """For a backward pass. `once_differentiable` would let most of them come out as zero."""
     if torch.is_grad_enabled():
         raise NotImplementedError("create_graph: libmoe's operations have no second derivatives")
-
-
-def _has_tangent(leaf: object) -> bool:
-    return isinstance(leaf, Tensor) and forward_ad.unpack_dual(leaf).tangent is not None
 
 
 class Operator(Call[Args]):
@@ -57,7 +38,7 @@ class Operator(Call[Args]):
         _library.impl(self.name, self._on_leaves(self._autograd_kernel), "Autograd")
         for key in ("AutocastCPU", "AutocastCUDA") if self.casts else ():
             _library.impl(self.name, self._on_leaves(self._autocast_kernel), key)
-        if self.learners:
+        if self.trainable:
             extras = "Tensor[] kept, Tensor?[] d_outputs, int[] wanted"
             self.backward_op = self._define(
                 f"{self.name}_backward", extras, self._backward_kernel, self._backward_fake
@@ -79,13 +60,13 @@ class Operator(Call[Args]):
             for i in self.tensors:
                 if hasattr(leaves[i], "device_mesh"):
                     raise TypeError(f"{self.arguments[i]}: got a DTensor; pass its to_local()")
-                if forward_ad._current_level >= 0 and _has_tangent(leaves[i]):
+                if has_tangent(leaves[i]):
                     raise NotImplementedError(f"{self.arguments[i]}: there is no forward-mode AD")
             return self._dispatch(leaves, False)
         # Calls with one such input are spared the cost of flattening.
-        if (len(self.learners) > 1 or args[0].requires_grad) and torch.is_grad_enabled():
+        if (len(self.trainable) > 1 or args[0].requires_grad) and torch.is_grad_enabled():
             leaves = self.schema.flatten(args)
-            if self._learns(leaves):
+            if self._wants_gradient(leaves):
                 return self._record(args, leaves, dispatched=False, save=False)
         return self.forward(args, False)
 
@@ -93,14 +74,14 @@ class Operator(Call[Args]):
         outputs: Sequence[Tensor] = self.op(*self.schema.to_arguments(leaves), save)
         return outputs
 
-    def _learns(self, leaves: Sequence[Any]) -> bool:
-        return any(getattr(leaves[i], "requires_grad", False) for i in self.learners)
+    def _wants_gradient(self, leaves: Sequence[Any]) -> bool:
+        return any(getattr(leaves[i], "requires_grad", False) for i in self.trainable)
 
     def _record(
         self, args: Args, leaves: Sequence[Any], dispatched: bool, save: bool
     ) -> Sequence[Tensor]:
-        learners = [leaves[i] for i in self.learners]
-        outputs: Sequence[Tensor] = _record((self, args, leaves, dispatched), *learners)
+        trainable = [leaves[i] for i in self.trainable]
+        outputs: Sequence[Tensor] = _record((self, args, leaves, dispatched), *trainable)
         return outputs[:-1] if self.saves and not save else outputs
 
     def _forward_kernel(self, *leaves: Any) -> list[Tensor]:
@@ -121,7 +102,8 @@ class Operator(Call[Args]):
                 )
         if any(leaves[i] is not None for i in self.sum_of.values()):
             raise NotImplementedError("accumulate_into: cannot be traced or compiled")
-        outputs = [*self.allocate(self.schema.unflatten(iter(leaves)), device).values()]
+        results = self.results(self.schema.unflatten(iter(leaves))).values()
+        outputs = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results]
         if self.saves and leaves[-1]:
             outputs.append(torch.empty(self.saved_bytes(leaves), dtype=torch.uint8, device=device))
         return outputs
@@ -130,14 +112,13 @@ class Operator(Call[Args]):
         return [torch.empty_like(leaves[i]) for i in leaves[-1]]
 
     def _autograd_kernel(self, *leaves: Any) -> Sequence[Tensor]:
-        if torch.is_grad_enabled() and self._learns(leaves):
+        if torch.is_grad_enabled() and self._wants_gradient(leaves):
             args = self.schema.unflatten(iter(leaves))
             return list(self._record(args, leaves[:-1], dispatched=True, save=leaves[-1]))
         return self.below_autograd(*leaves)
 
     def below_autograd(self, *leaves: Any) -> Sequence[Tensor]:
-        with torch._C._AutoDispatchBelowAutograd():
-            return self._dispatch(leaves, leaves[-1])
+        return _torch_private.below_autograd(self.op, *self.schema.to_arguments(leaves), leaves[-1])
 
     def _autocast_kernel(self, *leaves: Any) -> Sequence[Tensor]:
         """PyTorch's own rule would also round the routing weights and the selection bias."""
@@ -145,17 +126,28 @@ class Operator(Call[Args]):
         cast = list(leaves)
         for i in self.casts:
             if cast[i] is not None and cast[i].element_size() in (2, 4):  # not fp64, and not codes
+                if cast[i].dtype != dtype:
+                    check_storage(self.arguments[i], cast[i])
                 cast[i] = cast[i].to(dtype)
-        keys = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU)
-        with torch._C._ExcludeDispatchKeyGuard(keys.add(torch._C.DispatchKey.AutocastCUDA)):
+        with _torch_private.without_autocast(leaves[0].device.type):
             return self._dispatch(cast, cast[-1])
+
+
+def _sums_wanted(ctx: Any, inputs: Sequence[int], needed: Sequence[int]) -> dict[int, Tensor]:
+    """Autograd drops the gradients that a partial backward pass did not ask for, but a sum that
+    has been added to stays so."""
+    return {
+        i: total
+        for i, total in ctx.sums.items()
+        if i in needed and _torch_private.will_execute(ctx.next_functions[inputs.index(i)][0])
+    }
 
 
 class LibmoeFunction(torch.autograd.Function):
     """Keeps tensors through `save_for_backward`, where checkpointing and offloading see them."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *learners: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: tuple[Any, ...], *trainable: Tensor | None) -> tuple[Tensor, ...]:
         op, args, leaves, dispatched = call
         outputs = op.below_autograd(*leaves, op.saves) if dispatched else op.forward(args, op.saves)
         named = dict(zip([*op.results(args), "saved"], outputs, strict=False))
@@ -167,7 +159,7 @@ class LibmoeFunction(torch.autograd.Function):
             if leaves[i] is not None:  # not saved: backward must write this very memory
                 ctx.sums[weight], ctx.leaves[i] = leaves[i], None
         for i in op.forgets:
-            shape_alone = i in op.learners
+            shape_alone = i in op.trainable
             ctx.leaves[i] = leaves[i].new_empty(()).expand(leaves[i].shape) if shape_alone else None
         ctx.save_for_backward(*[ctx.leaves[i] for i in op.tensors], *[named[n] for n in op.keeps])
         for i in op.tensors:
@@ -186,15 +178,17 @@ class LibmoeFunction(torch.autograd.Function):
             shape, dtype = next(iter(op.results(op.schema.unflatten(iter(leaves))).values()))
             d_first = leaves[0].new_zeros(shape, dtype=dtype)
         given = [d_first, *d_outputs[1:]]
-        needed = [i for i, need in zip(op.learners, ctx.needs_input_grad[1:], strict=True) if need]
+        needed = [i for i, need in zip(op.trainable, ctx.needs_input_grad[1:], strict=True) if need]
         wanted = [i for i in needed if i not in ctx.sums]
-        sums = {i: total for i, total in ctx.sums.items() if i in needed}
-        if needs_dispatcher(d_first) and not sums:
+        sums = _sums_wanted(ctx, [i for i in op.trainable if leaves[i] is not None], needed)
+        if not wanted and not sums:
+            grads = []
+        elif needs_dispatcher(d_first) and not sums:
             grads = op.backward_op(*op.schema.to_arguments(leaves), kept, given, wanted)
         else:
             grads = op.backward(leaves, kept, given, wanted, sums)
         found = dict(zip(wanted, grads, strict=True))
-        return None, *[found.get(i) for i in op.learners]
+        return None, *[found.get(i) for i in op.trainable]
 
 
 _record: Callable[..., Any] = LibmoeFunction.apply

@@ -5,14 +5,13 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from ._arguments import check_choice, check_count
+from ._arguments import MOST_EXPERTS, check_choice, check_count
 from ._call import Results
 from ._operator import Operator
 from ._tensors import indices, matrix, per_token
 
 Keep = Literal["lowest_slot", "first_choices", "largest_weight"]
 _KEEPS = get_args(Keep)
-_MOST_EXPERTS = 65535
 
 
 class Capacity(NamedTuple):
@@ -152,7 +151,7 @@ def plan(
     `weights`), and `padded` starts expert e at row e*capacity. `expert_map` turns each id into a
     local expert, or into -1.
     """
-    check_count("num_experts", num_experts, _MOST_EXPERTS)
+    check_count("num_experts", num_experts, MOST_EXPERTS)
     arrays = _plan(
         _PlanArgs(
             matrix("ids", ids),

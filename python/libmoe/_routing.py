@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from . import _C, _device
-from ._arguments import check_count, check_tensor
+from ._arguments import MOST_CHOICES, check_count, check_tensor
 from ._call import Results
-from ._operator import Operator, needs_dispatcher
+from ._operator import Operator
 from ._tensors import indices, per_token, real_dtype, restore, vectors
+from ._torch_private import needs_dispatcher
 
 Score = Literal["softmax", "sigmoid", "sqrt_softplus", "identity"]
 GroupScore = Literal["top2", "max"]
@@ -75,9 +76,10 @@ _route = Operator(
 
 
 @functools.lru_cache(maxsize=64, typed=True)
-def _options(dtype: torch.dtype, id_dtype: torch.dtype, *routing: Any) -> bytes:
+def _options(dtype: torch.dtype, id_dtype: torch.dtype, k: int, *routing: Any) -> bytes:
+    check_count("k", k, MOST_CHOICES)  # as the outputs are allocated before the library sees k
     weights, ids = (torch.empty(0, dtype=kind, device="meta") for kind in (dtype, id_dtype))
-    fields = {"routing": make_routing(*routing), "weights": weights, "ids": ids}
+    fields = {"routing": make_routing(k, *routing), "weights": weights, "ids": ids}
     return _C.route_options(_route.entry, fields)
 
 

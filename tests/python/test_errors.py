@@ -142,7 +142,7 @@ def test_choice_of_driver(monkeypatch):
     monkeypatch.delenv("MOE_BACKEND", raising=False)
     monkeypatch.setattr(torch.version, "hip", None)
     assert choices() == ["cpu", "cuda"]
-    for name, gpu in [("cpu", "cuda"), ("opencl", "cuda"), ("hip:1", "hip"), ("", "cuda")]:
+    for name, gpu in [("cpu", "cuda"), ("opencl", "cuda"), (" HIP:1", "hip"), ("", "cuda")]:
         monkeypatch.setenv("MOE_BACKEND", name)
         assert choices() == ["cpu", gpu]
     monkeypatch.setattr(torch, "corex", True, raising=False)
@@ -185,3 +185,46 @@ def test_higher_and_forward_derivatives_are_refused():
         for call in lambda: libmoe.experts(dual, **operands), lambda: libmoe.route(dual, 2):
             with pytest.raises(NotImplementedError, match="forward-mode"):
                 call()
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("left", [0, 0.5])
+@pytest.mark.parametrize("name", ["x", "weights", "gate_up", "down"])
+def test_a_view_of_a_freed_storage(device, name, left, autocast):
+    operands = make_experts(device)
+    flat = torch.stack([operands[name].detach()] * 2)
+    operands[name] = flat[1]
+    flat.untyped_storage().resize_(int(left * flat.nbytes))
+    refusal = pytest.raises(ValueError, match=f"^{name}: its storage has been freed")
+    with refusal, torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        libmoe.experts(**operands)
+
+
+def test_a_storage_freed_before_backward_or_routing(device):
+    flat = torch.randn(2, 8, 8, device=device)
+    y = libmoe.grouped_linear(flat[0].clone().requires_grad_(), flat[1], None)
+    logits = flat[1]
+    flat.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match=r"^weight: its storage"):
+        y.sum().backward()
+    with pytest.raises(ValueError, match=r"^logits: its storage"):
+        libmoe.route(logits, 2)
+
+
+def test_a_count_past_its_limit_is_refused_before_its_outputs_are_allocated(device):
+    x, many = torch.zeros(1000, 8, device=device), 10**9
+    ids = torch.zeros(1000, 2, dtype=torch.int32, device=device)
+    experts = x.new_zeros(8, 8), x.new_zeros(8, 4, 8), x.new_zeros(8, 8, 2)
+    plan = libmoe.plan(ids, 4096)
+    for name, call in [
+        ("k", lambda: libmoe.route(x, many)),
+        ("k", lambda: libmoe.route(x[None], many)),
+        ("k", lambda: libmoe.route(x, many, ids=ids)),
+        ("k", lambda: libmoe.layer(x, *experts, many, return_routing=True)),
+        ("capacity", lambda: libmoe.plan(ids, 4096, capacity=many, padded=True)),
+        ("sizes", lambda: plan.tile_maps(16, many)),
+        ("block", lambda: plan.align_blocks(many)),
+        ("num_experts", lambda: libmoe.MoE(4096, 4096, many, 2)),
+    ]:
+        with pytest.raises(ValueError, match=f"^{name}: "):
+            call()

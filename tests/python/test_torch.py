@@ -162,6 +162,24 @@ def test_weight_gradients_accumulate_in_fp32(device, autocast):
         torch.compile(libmoe.experts, fullgraph=True)(**tensors, accumulate_into=sums)
 
 
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_partial_backward_adds_only_to_the_sums_that_it_asks_for(device, autocast):
+    tensors = make_experts(device)
+    x, weights = tensors["x"], [tensors["gate_up"], tensors["down"]]
+    sums = tuple(torch.zeros_like(weight) for weight in weights)
+    with torch.autocast(device.type, torch.bfloat16, enabled=autocast):
+        wanted = torch.autograd.grad(libmoe.experts(**tensors).sum(), weights)
+        loss = libmoe.experts(**tensors, accumulate_into=sums).sum()
+    torch.autograd.grad(loss, x, retain_graph=True)
+    loss.backward(inputs=[x], retain_graph=True)
+    assert not sums[0].any() and not sums[1].any()
+    loss.backward(inputs=weights[:1], retain_graph=True)
+    assert not sums[1].any()
+    torch.autograd.grad(loss, weights[1], allow_unused=True)
+    for total, want in zip(sums, wanted, strict=True):
+        assert_near(total, want, 1e-2 if autocast else 1e-6)
+
+
 def test_export():
     module, x = libmoe.MoE(32, 16, 4, 2), torch.randn(5, 32)
     program = torch.export.export(module, (x,), dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
