@@ -1,15 +1,19 @@
 """The experts, with ids and weights given."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ._activation import Activation, resolve
+from ._arguments import check_tensor
 from ._call import Results
 from ._operator import Operator
-from ._parallel import Group, run_in_parallel
-from ._plan import Capacity, Keep, make_capacity
+from ._parallel import ExpertParallel, Group, as_parallel, prepare_slots, run_in_parallel
+from ._plan import Capacity, Keep, make_capacity, within_capacity
 from ._tensors import indices, per_token, restore, vectors
+from ._torch_private import never_compiled
 from ._weights import Projection, Weight, make_projection
 
 GateUp = Weight | tuple[Weight, Weight]
@@ -58,7 +62,7 @@ def make_mlp(
     return Mlp(gate, up, last, function)
 
 
-class _ExpertsArgs(NamedTuple):
+class ExpertsArgs(NamedTuple):
     x: Tensor
     ids: Tensor
     weights: Tensor
@@ -69,13 +73,13 @@ class _ExpertsArgs(NamedTuple):
     weight_on_input: bool
 
 
-def _experts_results(args: _ExpertsArgs) -> Results:
+def _experts_results(args: ExpertsArgs) -> Results:
     return {"y": (args.x.shape, args.x.dtype)}
 
 
 _experts = Operator(
     "moe_experts_forward",
-    _ExpertsArgs,
+    ExpertsArgs,
     _experts_results,
     differentiable=("x", "weights", "parameters", "y"),
     keeps=("saved",),
@@ -113,27 +117,63 @@ def experts(
     With `group`, a process group or an `ExpertParallel`, the ids count every rank's experts and the
     weights are this rank's own. Every rank must make the call, and its backward.
     """
-    args = _ExpertsArgs(
-        vectors("x", x),
-        per_token("ids", ids, x),
-        per_token("weights", weights, x),
-        make_mlp(x, gate_up, down, gate_up_bias, down_bias, activation, accumulate_into),
-        indices("expert_map", expert_map),
-        indices("live_tokens", live_tokens),
-        make_capacity(capacity, keep),
-        weight_on_input,
-    )
-    return restore(_experts(args)[0] if group is None else _in_parallel(args, group), x)
+
+    def make_args() -> ExpertsArgs:
+        return ExpertsArgs(
+            vectors("x", x),
+            per_token("ids", ids, x),
+            per_token("weights", weights, x),
+            make_mlp(x, gate_up, down, gate_up_bias, down_bias, activation, accumulate_into),
+            indices("expert_map", expert_map),
+            indices("live_tokens", live_tokens),
+            make_capacity(capacity, keep),
+            weight_on_input,
+        )
+
+    if group is None:
+        return restore(_experts(make_args())[0], x)
+    return restore(in_parallel(as_parallel(group), (down, x), make_args), x)
 
 
-def _in_parallel(args: _ExpertsArgs, group: Group) -> Tensor:
-    if args.expert_map is not None:
-        raise ValueError("expert_map: with a group, give ExpertParallel a placement instead")
+def _check_sums(leaves: list[Any]) -> None:
+    """The library would do so only in backward, when the other ranks can no longer be told."""
+    for i, j in _experts.sum_of.items():
+        weight, total = leaves[i], leaves[j]
+        if total is None:
+            continue
+        check_tensor("accumulate_into", total)
+        types = leaves[0].dtype, torch.float32
+        if (total.shape, total.device) != (weight.shape, weight.device) or total.dtype not in types:
+            raise ValueError(
+                f"accumulate_into: expected the shape and device of {_experts.arguments[i]}, "
+                f"in {types[0]} or fp32"
+            )
+
+
+@never_compiled
+def in_parallel(
+    parallel: ExpertParallel,
+    operands: tuple[object, ...],
+    make_args: Callable[[], ExpertsArgs],
+    capacity: tuple[Tensor, Keep] | None = None,
+) -> Tensor:
+    """Every rank hears of it if `make_args` fails on one. `operands` hint at the device, and
+    `capacity` is one that only the device knows."""
+    with parallel._before_exchange(*operands):
+        args = make_args()
+        if args.expert_map is not None:
+            raise ValueError("expert_map: with a group, give ExpertParallel a placement instead")
+        down = args.experts.down.weight
+        if down.device != args.x.device:
+            raise ValueError(f"x: expected a tensor on {down.device}, got one on {args.x.device}")
+        slots, held = prepare_slots(parallel, args.x, args.ids, args.weights), len(down)
+        leaves = _experts.schema.flatten(args._replace(x=slots[0]))
+        _check_sums(leaves)
 
     def local(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        if capacity is not None:
+            ids = within_capacity(ids, weights, held, *capacity)
         return _experts(args._replace(x=x, ids=ids, weights=weights, live_tokens=None))[0]
 
-    leaves = _experts.schema.flatten(args)
     trainable = [leaves[i] for i in _experts.trainable if leaves[i] is not None]
-    slots, held = (args.x, args.ids, args.weights), len(args.experts.down.weight)
-    return run_in_parallel(group, slots, args.live_tokens, trainable, held, local)
+    return run_in_parallel(parallel, slots, args.live_tokens, trainable, held, local)

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, NamedTuple, overload
+from typing import Any, Literal, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
 from typing_extensions import Self
 
-from ._activation import Activation, activate, resolve
+from . import _data_parallel
+from ._activation import Activation, resolve
 from ._arguments import MOST_CHOICES, MOST_EXPERTS, check_count
-from ._experts import experts
 from ._layer import LayerOptions, LayerRouting, SharedExpert, layer
 from ._parallel import Group, as_parallel
-from ._plan import Keep, plan
-from ._routing import GroupScore, Score, balance_loss, route, update_bias, z_loss
-from ._rows import grouped_linear
-from ._tensors import real_dtype
+from ._parallel_layer import parallel_layer
+from ._plan import Keep
+from ._routing import GroupScore, Score, balance_loss, update_bias, z_loss
+from ._shards import EXPERT_PARAMETERS, Share
 
 
 class MoEStatistics(NamedTuple):
@@ -39,9 +39,13 @@ class MoE(nn.Module):
     capacity_factor:     each expert keeps this many times an even share of the slots.
     group:               a process group or an `ExpertParallel`. This rank then holds only its own
                          experts, and a copy of everything else.
+    average_gradients:   with a group, makes every gradient that of the mean of its ranks' losses:
+                         the copies' are averaged in backward, and the experts' are divided.
     """
 
     selection_bias: Tensor | None
+    average_gradients = False
+    _is_under_ddp = False
 
     def __init__(
         self,
@@ -66,6 +70,7 @@ class MoE(nn.Module):
         capacity_factor: float | None = None,
         keep: Keep = "lowest_slot",
         group: Group | None = None,
+        average_gradients: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -87,6 +92,7 @@ class MoE(nn.Module):
         self.capacity_factor, self.keep = capacity_factor, keep
         self.group = None if group is None else as_parallel(group)
         held = num_experts if self.group is None else len(self.group.own_experts(num_experts))
+        self.average_gradients = average_gradients
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -106,12 +112,50 @@ class MoE(nn.Module):
         sway = torch.empty(num_experts, device=device, dtype=torch.float32)
         self.register_buffer("selection_bias", sway if selection_bias else None)
         self.reset_parameters()
+        _data_parallel.watch(self)
 
     def reset_parameters(self) -> None:
         """Weights as in nn.Linear, uniform within 1/sqrt(fan-in); biases zero."""
+        own = self._own_experts()
         for name, tensor in (*self.named_parameters(), *self.named_buffers()):
             bound = 0.0 if name.endswith("bias") else tensor.shape[-1] ** -0.5
-            nn.init.uniform_(tensor, -bound, bound)
+            if name in own:
+                self._share().draw(tensor, bound)
+            else:
+                nn.init.uniform_(tensor, -bound, bound)
+
+    def _own_experts(self) -> dict[str, Tensor]:
+        """The parameters of which each rank holds a different part."""
+        names = () if self.group is None else EXPERT_PARAMETERS
+        return {
+            name: tensor for name in names if (tensor := self._parameters.get(name)) is not None
+        }
+
+    def _share(self) -> Share:
+        assert self.group is not None
+        return Share(self.group.group, self.group.own_experts(self.num_experts), self.num_experts)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        _data_parallel.watch(self)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(value, "device_mesh") and name in self._own_experts():
+            _data_parallel.check_mesh(self, value.device_mesh)
+        super().__setattr__(name, value)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in () if keep_vars else self._own_experts():
+            destination[prefix + name] = self._share().export(destination[prefix + name])
+
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
+    ) -> None:
+        for name, parameter in self._own_experts().items():
+            if (key := prefix + name) in state_dict:  # which is load_state_dict's own copy
+                state_dict[key] = self._share().select(state_dict[key], parameter)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Keeps the selection bias in fp32, as its steps are below a 16-bit type's resolution."""
@@ -132,7 +176,11 @@ class MoE(nn.Module):
     def forward(self, x: Tensor, statistics: Literal[True]) -> tuple[Tensor, MoEStatistics]: ...
     def forward(self, x: Tensor, statistics: bool = False) -> Tensor | tuple[Tensor, MoEStatistics]:
         """Maps x [..., H] to the same shape. `statistics` adds the losses and the experts' load."""
-        y, routing = (self._layer if self.group is None else self._layer_in_parts)(x, statistics)
+        y, routing = (
+            self._layer(x, statistics)
+            if self.group is None
+            else parallel_layer(self, x, statistics)
+        )
         if routing is None:
             return y
         logits, counts = routing.logits, routing.counts
@@ -154,8 +202,7 @@ class MoE(nn.Module):
     def _capacity(self, x: Tensor) -> int | None:
         if self.capacity_factor is None:
             return None
-        ranks = 1 if self.group is None else self.group.group.size()
-        slots = math.prod(x.shape[:-1]) * self.k * ranks
+        slots = math.prod(x.shape[:-1]) * self.k
         return max(1, math.ceil(self.capacity_factor * slots / self.num_experts))
 
     def _layer(self, x: Tensor, reports: bool) -> tuple[Tensor, LayerRouting | None]:
@@ -180,30 +227,3 @@ class MoE(nn.Module):
         if reports:
             return layer(*operands, return_routing=True, **options)
         return layer(*operands, **options), None
-
-    def _layer_in_parts(self, x: Tensor, reports: bool) -> tuple[Tensor, LayerRouting | None]:
-        """The same layer, with room for an exchange on either side of the experts."""
-
-        def linear(x: Tensor, weight: Tensor, bias: Tensor | None, wide: bool = False) -> Tensor:
-            dtype = real_dtype(x.dtype) if wide else None
-            return grouped_linear(x, weight, None, bias, dtype=dtype)
-
-        logits = linear(x, self.router, self.router_bias, wide=True)
-        weights, ids = route(
-            logits, self.k, self.score, self.renormalize, self.scale, self.selection_bias,
-            self.groups, self.keep_groups, self.group_score,
-        )  # fmt: skip
-        y = experts(
-            x, ids, weights, self.gate_up, self.down, self.gate_up_bias, self.down_bias,
-            self.activation, weight_on_input=self.weight_on_input, capacity=self._capacity(x),
-            keep=self.keep, group=self.group,
-        )  # fmt: skip
-        if self.shared_gate_up is not None and self.shared_down is not None:
-            z = linear(x, self.shared_gate_up, self.shared_gate_up_bias)
-            shared = linear(activate(z, self.activation), self.shared_down, self.shared_down_bias)
-            if self.shared_gate is not None:
-                shared = shared * linear(x, self.shared_gate, None, wide=True).sigmoid()
-            y = (y + shared).to(y.dtype)
-        if not reports:
-            return y, None
-        return y, LayerRouting(logits, ids, weights.detach(), plan(ids, self.num_experts).counts)

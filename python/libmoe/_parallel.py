@@ -1,4 +1,4 @@
-"""Expert parallelism: the exchange of moe/parallel.h, with torch.distributed as its transport."""
+"""Expert parallelism: the ranks, what they have agreed, and a step that keeps them in step."""
 
 from __future__ import annotations
 
@@ -13,35 +13,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _C, _device
-from ._operator import refuse_second_derivatives
+from ._arguments import check_storage
+from ._exchange import Exchange, Wire, give_back, send
 from ._tensors import real_dtype
-
-# Not every exception: checkpointing ends a recomputation with one of its own.
-_FAILURES = (ValueError, TypeError, RuntimeError, MemoryError)
-
-
-class _Wire:
-    """The transport. It counts its calls, which shows whether a refused call has taken part."""
-
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self.group, self.device = group, device
-        self.calls = 0
-        self.is_broken = False
-
-    def _view(self, address: int, rows: int, row_bytes: int) -> Tensor:
-        view = torch.empty(0, row_bytes, dtype=torch.uint8, device=self.device)
-        if rows == 0:
-            return view
-        size = rows * row_bytes
-        storage = torch._C._construct_storage_from_data_pointer(address, self.device, size)
-        return view.set_(storage, 0, (rows, row_bytes), (row_bytes, 1))
-
-    def __call__(self, send: int, to: list[int], receive: int, got: list[int], width: int) -> None:
-        self.calls += 1
-        self.is_broken = True
-        arriving, leaving = self._view(receive, sum(got), width), self._view(send, sum(to), width)
-        dist.all_to_all_single(arriving, leaving, got, to, self.group)
-        self.is_broken = False
+from ._torch_private import ends_recomputation
 
 
 class _Shapes(NamedTuple):
@@ -80,10 +55,24 @@ class ExpertParallel:
         self.group = group
         self._placement = None if placement is None else array("i", placement)
         self._rows_per_peer = rows_per_peer or 0
-        self._peers: dict[_Shapes, tuple[_C.Peers, _Wire]] = {}
+        self._peers: dict[_Shapes, tuple[_C.Peers, Wire]] = {}
 
     def __deepcopy__(self, memo: object) -> ExpertParallel:
         return self  # a copy of a model talks to the same ranks
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self.group is not dist.group.WORLD:
+            raise TypeError("group: only the default one can be pickled; save a state dict instead")
+        place = self.group.rank(), self.group.size()
+        return {"place": place, "placement": self._placement, "rows": self._rows_per_peer or None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        world = dist.group.WORLD
+        if world is None or state["place"] != (world.rank(), world.size()):
+            raise ValueError("group: this is rank {}'s share of {} ranks'".format(*state["place"]))
+        ExpertParallel.__init__(
+            self, world, placement=state["placement"], rows_per_peer=state["rows"]
+        )
 
     def own_experts(self, num_experts: int) -> list[int]:
         """The ids of the experts that this rank holds."""
@@ -100,8 +89,17 @@ class ExpertParallel:
             return self._placement
         return array("i", [rank for rank in range(self.group.size()) for _ in range(held)])
 
-    def _agree(self, x: Tensor, top_k: int, held: int) -> tuple[_C.Peers, _Wire, int]:
-        """The peers for these shapes, and how many experts this rank has among them.
+    def _open(self, shapes: _Shapes, placement: bytes) -> tuple[_C.Peers, Wire]:
+        device, wire = _device.find(shapes.device, "x"), Wire(self.group, shapes.device)
+        peers = _C.open_peers(
+            device.handle, device.stream_and_threads()[0], wire, self.group.rank(),
+            self.group.size(), placement, shapes.top_k, shapes.hidden, shapes.dtype,
+            self._rows_per_peer,
+        )  # fmt: skip
+        return peers, wire
+
+    def _agree(self, x: Tensor, top_k: int, held: int) -> tuple[Exchange, int]:
+        """An exchange among the peers for these shapes, and how many experts this rank has there.
 
         With fixed rows only the first call sets up: a rank that did so alone would hang the rest.
         """
@@ -109,19 +107,42 @@ class ExpertParallel:
         if self._rows_per_peer and self._peers:
             key = next(iter(self._peers))
         if key not in self._peers:
-            device, wire = _device.find(x.device, "x"), _Wire(self.group, x.device)
-            stream = torch.cuda.current_stream(x.device).cuda_stream if device.is_gpu else 0
-            peers = _C.open_peers(
-                device.handle, stream, wire, self.group.rank(), self.group.size(),
-                self._place(held).tobytes(), top_k, x.shape[1], x.dtype, self._rows_per_peer,
-            )  # fmt: skip
-            self._peers[key] = (peers, wire)
+            self._peers[key] = self._open(key, self._place(held).tobytes())
             if self._rows_per_peer:
                 with torch.inference_mode(False):
                     self.dropped = x.new_zeros((), dtype=torch.int64)
                     self.refused = x.new_zeros(self.group.size(), dtype=torch.int32)
         own = key.held if self._placement is None else self._placement.count(self.group.rank())
-        return *self._peers[key], own
+        return Exchange(*self._peers[key], self.dropped, self.refused), own
+
+    def _device_types(self) -> list[str]:
+        """Those whose tensors the group can send."""
+        return [pair.partition(":")[0] for pair in dist.get_backend_config(self.group).split(",")]
+
+    def _device_for(self, *operands: object) -> torch.device:
+        """Where the other ranks will expect a message, although any operand may be wrong."""
+        types = self._device_types()
+        devices = [operand.device for operand in operands if isinstance(operand, Tensor)]
+        for device in *devices, *[shapes.device for shapes in self._peers], torch.device("cpu"):
+            if device.type in types:
+                return device
+        return torch.device("cuda", torch.cuda.current_device())
+
+    @contextlib.contextmanager
+    def _before_exchange(self, *operands: object) -> Iterator[None]:
+        """If anything fails inside, this rank takes part in the coming step only to refuse it."""
+        try:
+            yield
+        except Exception as error:
+            if ends_recomputation(error):
+                raise
+            if self._rows_per_peer and self._peers:
+                peers = next(iter(self._peers.values()))
+                Exchange(*peers, self.dropped, self.refused).withdraw("plan", "send", "return")
+            else:  # a refused set-up and a refused plan are the same message
+                with contextlib.suppress(ValueError):
+                    self._open(_Shapes(0, 0, 0, torch.float32, self._device_for(*operands)), b"")
+            raise
 
 
 Group = dist.ProcessGroup | ExpertParallel
@@ -132,151 +153,45 @@ def as_parallel(group: Group) -> ExpertParallel:
     return group if isinstance(group, ExpertParallel) else _plain(group)
 
 
-class _Exchange:
-    """One plan, and the calls that this rank still owes the others under it."""
-
-    def __init__(self, parallel: ExpertParallel, peers: _C.Peers, wire: _Wire) -> None:
-        self.parallel, self.wire = parallel, wire
-        self.handle = _C.open_exchange(peers)
-        self.device = _device.find(wire.device, "x")
-        self.owed: list[str] = []
-        self.tokens = self.top_k = 0
-
-    @contextlib.contextmanager
-    def owing(self, *calls: str) -> Iterator[None]:
-        """If anything fails inside, the calls not yet made are made with no rows."""
-        self.owed += calls
-        try:
-            yield
-        except _FAILURES:
-            while self.owed and not self.wire.is_broken:
-                with contextlib.suppress(ValueError):
-                    self._call({}, withdraw=True)
-            raise
-
-    def _call(self, fields: dict[str, object], withdraw: bool = False) -> Tensor | None:
-        name, before = self.owed[0], self.wire.calls
-        extra = {"exchange": self.handle, "withdraw": withdraw}
-        is_made = withdraw
-        try:
-            entry = _C.entries[f"moe_exchange_{name}"]
-            saved = self.device.run(entry, fields, {}, extra, save=name == "plan")
-            is_made = True
-            return saved
-        finally:
-            if is_made or self.wire.calls != before:
-                del self.owed[0]
-
-    def _new(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=dtype, device=self.device.device)
-
-    def plan(self, ids: Tensor, live_tokens: Tensor | None) -> Tensor:
-        total = self.parallel.dropped
-        dropped = None if total is None else self._new(torch.int32, 1)
-        saved = self._call({"ids": ids, "live_tokens": live_tokens, "dropped": dropped})
-        assert saved is not None
-        self.tokens, self.top_k = ids.shape
-        if total is not None and dropped is not None:
-            total += dropped[0]
-        return saved
-
-    def _travel(self, saved: Tensor, **fields: object) -> None:
-        flags = self.parallel.refused
-        refused = None if flags is None else torch.empty_like(flags)
-        self._call({**fields, "refused": refused, "saved": self.device.realign(saved)})
-        if flags is not None and refused is not None:
-            flags |= refused
-
-    def send(self, saved: Tensor, x: Tensor, weights: Tensor | None) -> tuple[Tensor, Any, Any]:
-        count = _C.exchange_rows(self.handle)
-        rows, row_weights, row_ids = self._new(x.dtype, count, x.shape[1]), None, None
-        if weights is not None:
-            row_weights = self._new(weights.dtype, count, self.top_k)
-            row_ids = self._new(torch.int32, count, self.top_k)
-        self._travel(
-            saved, x=x, weights=weights, rows=rows, row_weights=row_weights, row_ids=row_ids
-        )
-        return rows, row_weights, row_ids
-
-    def give_back(self, saved: Tensor, rows: Tensor, row_weights: Tensor | None) -> tuple[Any, Any]:
-        x, weights = self._new(rows.dtype, self.tokens, rows.shape[1]), None
-        if row_weights is not None:
-            weights = self._new(row_weights.dtype, self.tokens, self.top_k)
-        self._travel(saved, x=x, weights=weights, rows=rows, row_weights=row_weights)
-        return x, weights
+def prepare_slots(
+    parallel: ExpertParallel, x: Tensor, ids: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The operands as they will travel. Call it under `_before_exchange`."""
+    if x.device.type not in parallel._device_types():
+        raise ValueError(f"x: the group cannot send a tensor on {x.device}")
+    if x.shape[0] != ids.shape[0] or ids.shape != weights.shape:
+        shapes = ", ".join(str([*tensor.shape]) for tensor in (x, ids, weights))
+        raise ValueError(f"x, ids and weights: expected [T, H], [T, k], [T, k], got {shapes}")
+    check_storage("x", x)
+    check_storage("weights", weights)
+    if weights.device != x.device:
+        raise ValueError(f"weights: expected a tensor on {x.device}, got one on {weights.device}")
+    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    return x, ids, weights.to(real_dtype(x.dtype)).contiguous()
 
 
-def _dense(gradient: Tensor) -> Tensor:
-    return gradient.resolve_neg().contiguous()
-
-
-class _Send(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, exchange: _Exchange, saved: Tensor, x: Tensor, weights: Tensor) -> Any:
-        ctx.exchange = exchange
-        ctx.save_for_backward(saved)
-        return exchange.send(saved, x, weights)
-
-    @staticmethod
-    def backward(ctx: Any, d_rows: Tensor, d_row_weights: Tensor, _: Tensor) -> Any:
-        refuse_second_derivatives()
-        (saved,) = ctx.saved_tensors
-        with ctx.exchange.owing("return"):
-            return None, None, *ctx.exchange.give_back(saved, _dense(d_rows), _dense(d_row_weights))
-
-
-class _Return(torch.autograd.Function):
-    """Its further inputs get no gradient. They give a rank with no experts the same graph."""
-
-    @staticmethod
-    def forward(ctx: Any, exchange: _Exchange, saved: Tensor, rows: Tensor, *_: Tensor) -> Any:
-        ctx.exchange = exchange
-        ctx.save_for_backward(saved)
-        return exchange.give_back(saved, rows, None)[0]
-
-    @staticmethod
-    def backward(ctx: Any, d_y: Tensor) -> Any:
-        refuse_second_derivatives()
-        (saved,) = ctx.saved_tensors  # before anything is owed, as this may recompute the forward
-        with ctx.exchange.owing("send"):
-            d_rows = ctx.exchange.send(saved, _dense(d_y), None)[0]
-        return None, None, d_rows, *[None] * (len(ctx.needs_input_grad) - 3)
-
-
-_send: Callable[..., Any] = _Send.apply
-_return: Callable[..., Tensor] = _Return.apply
-
-
-# Unlike torch.compiler.disable, this does not import the compiler.
-@torch._disable_dynamo  # type: ignore[attr-defined]
 def run_in_parallel(
-    group: Group,
+    parallel: ExpertParallel,
     slots: tuple[Tensor, Tensor, Tensor],
     live_tokens: Tensor | None,
-    learners: Sequence[Tensor],
+    trainable: Sequence[Tensor],
     held: int,
     local: Callable[[Tensor, Tensor, Tensor], Tensor],
 ) -> Tensor:
     """Sends x, ids and weights to their experts, where `local` runs the `held` ones of a rank."""
-    parallel, (x, ids, weights) = as_parallel(group), slots
-    if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-    peers, wire, own = parallel._agree(x, ids.shape[1], held)
-    exchange = _Exchange(parallel, peers, wire)
+    x, ids, weights = slots
+    exchange, own = parallel._agree(x, ids.shape[1], held)
     with exchange.owing("plan", "send", "return"):
         # Mistakes are sought before the plan, which is when the other ranks can be told at once.
         if held != own:
             raise ValueError(f"down: expected this rank's {own} experts, got {held}")
-        if x.shape[0] != ids.shape[0] or ids.shape != weights.shape:
-            shapes = ", ".join(str([*tensor.shape]) for tensor in slots)
-            raise ValueError(f"x, ids and weights: expected [T, H], [T, k], [T, k], got {shapes}")
         if held and parallel.refused is None:
             with torch.no_grad():
                 local(x[:0], ids[:0], weights[:0])
-        weights = weights.to(real_dtype(x.dtype)).contiguous()
 
         saved = exchange.plan(ids, live_tokens)
-        rows, row_weights, row_ids = _send(exchange, saved, x, weights)
+        rows, row_weights, row_ids = send(exchange, saved, x, weights)
         if held:
-            return _return(exchange, saved, local(rows, row_ids, row_weights))
-        return _return(exchange, saved, torch.zeros_like(rows), rows, *learners)
+            return give_back(exchange, saved, local(rows, row_ids, row_weights))
+        return give_back(exchange, saved, torch.zeros_like(rows), rows, *trainable)

@@ -11,7 +11,7 @@ from ._operator import Operator
 from ._tensors import indices, matrix, per_token
 
 Keep = Literal["lowest_slot", "first_choices", "largest_weight"]
-_KEEPS = get_args(Keep)
+KEEPS = get_args(Keep)
 
 
 class Capacity(NamedTuple):
@@ -20,7 +20,7 @@ class Capacity(NamedTuple):
 
 
 def make_capacity(rows: int | None, keep: str) -> Capacity | None:
-    check_choice("keep", keep, _KEEPS)
+    check_choice("keep", keep, KEEPS)
     if rows is None:
         return None
     check_count("capacity", rows)
@@ -165,3 +165,12 @@ def plan(
     )
     dropped = None if capacity is None else arrays[4]
     return Plan(arrays[0], arrays[1], arrays[2], arrays[3], dropped, padded)
+
+
+def within_capacity(
+    ids: Tensor, weights: Tensor, num_experts: int, capacity: Tensor, keep: Keep
+) -> Tensor:
+    """Makes absent the slots that a capacity on the device drops. A token's ids must differ."""
+    room = max(1, len(ids))
+    padded = plan(ids, num_experts, capacity=room, keep=keep, padded=True, weights=weights.detach())
+    return ids.where(padded.slot_to_row % room < capacity, -1)

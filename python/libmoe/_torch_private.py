@@ -30,7 +30,7 @@ _Parameter = torch.nn.Parameter
 _is_compiling = torch.compiler.is_compiling
 _dispatch_modes = _find("_C._len_torch_dispatch_stack", lambda: 1)
 _is_autocast = _find("_C._is_any_autocast_enabled", lambda: True)
-_is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
+_is_jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)  # type: ignore[attr-defined]
 _has_levels = _find("autograd.forward_ad._current_level") is not None
 _dual: Any = forward_ad if _has_levels else SimpleNamespace(_current_level=0)
 
@@ -61,6 +61,8 @@ _below_autograd = _find("_C._AutoDispatchBelowAutograd")
 _exclude_keys = _find("_C._ExcludeDispatchKeyGuard")
 _will_execute = _find("_C._will_engine_execute_node")
 _disable_dynamo = _find("_disable_dynamo")
+# There is no public way round this one: it is how PyTorch's own documentation writes a subclass.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 
 def below_autograd(op: Callable[..., list[Tensor]], *arguments: Any) -> list[Tensor]:
@@ -134,7 +136,14 @@ def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
 
 
-# ---- torch.distributed.checkpoint, which tells a state dict nothing about its caller -------------
+# ---- torch.distributed, which tells a module nothing about its callers ---------------------------
+
+
+def fsdp1_parameters(parent: Any, child: str) -> list[tuple[Any, str]]:
+    """Each flattened parameter's module and name, if `child` is what an FSDP1 wraps."""
+    if child != "_fsdp_wrapped_module":
+        return []
+    return [(info.module, info.param_name) for flat in parent.params for info in flat._param_infos]
 
 
 def is_asked_by_checkpoint_planner() -> bool:

@@ -12,6 +12,11 @@ import torch.distributed as dist
 torch.multiprocessing.get_context("forkserver").set_forkserver_preload(["torch", "libmoe"])
 
 
+def own_device():
+    is_gpu = dist.get_backend() == "nccl"
+    return torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu")
+
+
 def _start(rank, size, folder, function, backend):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     if backend == "nccl":  # lets ranks share a card, by passing as different hosts

@@ -12,16 +12,12 @@ from torch.utils.checkpoint import checkpoint
 import libmoe
 import manual
 import ranks
+from ranks import own_device
 from reference import BOUNDS, assert_near, normal
 
 HIDDEN, WIDTH, EXPERTS, TOP_K = 24, 16, 12, 3
 TOKENS = (21, 0, 34, 9)
 PER_TOKEN = ("x", "ids", "weights")
-
-
-def own_device():
-    is_gpu = dist.get_backend() == "nccl"
-    return torch.device("cuda", torch.cuda.current_device()) if is_gpu else torch.device("cpu")
 
 
 def problem(counts=TOKENS, dtype=torch.float32):
@@ -179,12 +175,68 @@ def mistakes():
         assert_matches(call(fixed), want, "y")
 
 
+def early_mistakes():
+    """Those that Python finds, before the library has seen the call."""
+    world, is_culprit = dist.group.WORLD, dist.get_rank() == 0
+    whole, tokens = problem((5, 6, 7, 8))
+    mine = {name: share(name, tensor, tokens, world) for name, tensor in whole.items()}
+    x, down, want = mine["x"], mine["down"], libmoe.experts(**whole)[tokens]
+    freed = torch.stack([x, x]).detach()[1]
+    freed.untyped_storage().resize_(0)
+    for wrong in [
+        {"capacity": 0},
+        {"activation": "swoosh"},
+        {"down": libmoe.Fp8(down.detach().to(torch.float8_e4m3fn), down.detach().bfloat16())},
+        {"x": None},
+        {"x": x.to("meta")},
+        {"x": freed},
+        {"expert_map": mine["ids"][0]},
+        {"accumulate_into": (down.detach(), down.detach())},
+    ]:
+        for rows, is_first in (None, True), (None, False), (8, True), (8, False):
+            parallel = libmoe.ExpertParallel(world, rows_per_peer=rows)
+            call = partial(libmoe.experts, **mine, group=parallel)
+            if not is_first:
+                call()
+            if is_culprit:
+                with pytest.raises((ValueError, TypeError), match=f"^{next(iter(wrong))}"):
+                    call(**wrong)
+            elif rows and not is_first:
+                call()
+                assert parallel.refused.nonzero().tolist() == [[0]]
+            else:
+                with pytest.raises(RuntimeError, match="rank 0: its call was refused"):
+                    call()
+            assert_matches(call(), want, "y")
+
+    moe = libmoe.MoE(HIDDEN, WIDTH, EXPERTS, TOP_K, capacity_factor=1, group=world, device=x.device)
+    want = moe(x)
+    for wrong in x[:, 1:], x.double(), None:
+        with pytest.raises((ValueError, TypeError) if is_culprit else RuntimeError):
+            moe(wrong if is_culprit else x)
+        assert torch.equal(moe(x), want)
+
+
+def capacity_factor():
+    whole, tokens = problem()
+    for keep in "lowest_slot", "first_choices", "largest_weight":
+        for factor, rows in (2, None), (0.6, None), (0.6, max(TOKENS)):
+            options = {"capacity_factor": factor, "keep": keep, "device": own_device()}
+            make = partial(libmoe.MoE, HIDDEN, WIDTH, EXPERTS, TOP_K, **options)
+            alone = make()
+            split = make(group=libmoe.ExpertParallel(dist.group.WORLD, rows_per_peer=rows))
+            split.load_state_dict(alone.state_dict())
+            assert_matches(split(whole["x"][tokens]), alone(whole["x"])[tokens], "y")
+
+
 def everything():
     steps()
     live_tokens()
     overflow()
     modules()
     mistakes()
+    early_mistakes()
+    capacity_factor()
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
