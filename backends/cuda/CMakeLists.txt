@@ -14,15 +14,17 @@ if(NOT CMAKE_CUDA_COMPILER_ID STREQUAL "NVIDIA" OR CMAKE_CUDA_COMPILER_VERSION V
 endif()
 
 set(MOE_CUDA_ARCHITECTURES "75;80;90" CACHE STRING
-  "Compute capabilities to build machine code for, oldest first. The last also gets PTX")
+  "Compute capabilities to build machine code for. The newest also gets PTX")
+include(Architectures.cmake)
 
 function(moe_cuda_defaults target)
   moe_target_defaults(${target})
   set_target_properties(${target} PROPERTIES
     CUDA_STANDARD 17 CUDA_ARCHITECTURES OFF CUDA_RUNTIME_LIBRARY Static)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/backends/cuda)
+  moe_cuda_define_newest(${target} ${MOE_CUDA_ARCHITECTURES})
   target_compile_options(${target} PRIVATE
-    -Xcompiler=-Wall,-Wextra,-Wshadow,-fno-exceptions,-fno-threadsafe-statics -Xfatbin=-compress-all
+    -Xcompiler=-Wall,-Wextra,-Wshadow,-fno-exceptions,-fno-threadsafe-statics
     $<$<BOOL:${MOE_WERROR}>:-Werror=all-warnings>)
 endfunction()
 
@@ -33,19 +35,13 @@ function(moe_cuda_kernels name)
   set(target moe_cuda_${name})
   add_library(${target} OBJECT ${arg_SOURCES})
   moe_cuda_defaults(${target})
+  target_compile_options(${target} PRIVATE -Xfatbin=-compress-all)
   target_link_libraries(moe_cuda PRIVATE ${target})
   if(arg_ONLY)
     target_compile_options(${target} PRIVATE -gencode=arch=compute_${arg_ONLY},code=sm_${arg_ONLY})
     return()
   endif()
-  set(newest ${arg_FROM})
-  foreach(arch IN LISTS MOE_CUDA_ARCHITECTURES)
-    if(arch GREATER_EQUAL arg_FROM)
-      target_compile_options(${target} PRIVATE -gencode=arch=compute_${arch},code=sm_${arch})
-      set(newest ${arch})
-    endif()
-  endforeach()
-  target_compile_options(${target} PRIVATE -gencode=arch=compute_${newest},code=compute_${newest})
+  moe_cuda_architectures(${target} ${arg_FROM} ${MOE_CUDA_ARCHITECTURES})
 endfunction()
 
 add_library(moe_cuda MODULE tables.cu)
@@ -60,3 +56,7 @@ moe_cuda_kernels(sm90 ONLY 90a SOURCES
   sm90/fp32_gemms.cu sm90/tensor_map.cu)
 moe_cuda_kernels(sm80 FROM 80 SOURCES
   sm80/gemv.cu sm80/quant_gemv.cu sm80/reduce_gemm.cu sm80/row_gemm.cu)
+
+if(MOE_TESTS)
+  add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cuda ${PROJECT_BINARY_DIR}/tests/cuda)
+endif()

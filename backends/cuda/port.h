@@ -5,6 +5,10 @@
 #include "backends/cuda/intrinsics.h"
 #include "backends/cuda/runtime.h"
 
+#ifndef MOE_CUDA_NEWEST /* the newest architecture that the kernels are compiled for */
+#define MOE_CUDA_NEWEST 0
+#endif
+
 #define MOE_PORT_NAME "cuda"
 #define MOE_PORT_DRIVER moe_driver_cuda_v1
 
@@ -23,7 +27,14 @@ inline bool runs_tier(const Device &device, int tier)
     return tier == tier_sm90 ? device.architecture == 90 : device.architecture >= 80;
 }
 
-/* From sm_90 on, a kernel may start while the one before it drains: see enter_kernel. */
+/* From sm_90 on, a kernel may start while the one before it drains, provided that it then waits:
+ * see enter_kernel. Such a device runs code for an older architecture, which cannot wait, exactly
+ * when the build has nothing newer. */
+inline bool overlaps_launches(const Device &device)
+{
+    return device.architecture >= 90 && MOE_CUDA_NEWEST >= 90;
+}
+
 template <typename Params>
 Error launch(const Device &device, void (*kernel)(Params), const Grid &grid, const Params &params,
              void *stream)
@@ -37,7 +48,7 @@ Error launch(const Device &device, void (*kernel)(Params), const Grid &grid, con
     }
     cudaLaunchAttribute attributes[2] = {};
     attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[0].val.programmaticStreamSerializationAllowed = overlaps_launches(device);
     attributes[1].id = cudaLaunchAttributeClusterDimension;
     attributes[1].val.clusterDim = {unsigned(grid.cluster), 1, 1};
 
