@@ -39,6 +39,7 @@ void check_case(check *c, void (*run)(check *c, const void *row), const void *ro
 {
     const int64_t mark = ref_mark();
     c->placement = ((const case_head *)row)->placement;
+    c->dense = ((const case_head *)row)->dense;
     c->context.size = sizeof c->context;
     c->context.device = c->device;
     for (const char *letter = c->name; *letter; letter++)

@@ -45,7 +45,15 @@ int64_t *draw_permutation(check *c, int64_t count)
     return items;
 }
 
-void draw_between(check *c, moe_tensor host, double low, double high, double step)
+/* A normal number with the mean and the variance of unit_at's, by the Box-Muller transform. */
+static double normal_at(uint64_t position)
+{
+    const double radius = sqrt(-2 * log(1 - unit_at(position)) / 12);
+    return 0.5 + radius * cos(6.283185307179586 * unit_at(~position));
+}
+
+static void draw_from(check *c, double (*at)(uint64_t), moe_tensor host, double low, double high,
+                      double step)
 {
     if (!host.dtype)
         return;
@@ -59,17 +67,27 @@ void draw_between(check *c, moe_tensor host, double low, double high, double ste
         const int64_t first = r / t.shape[1] * t.stride[0] + r % t.shape[1] * t.stride[1];
         for (int64_t i = 0; i < t.shape[2]; i++) {
             const uint64_t position = seed + (uint64_t)(r * t.shape[2] + i);
-            const double value = low == high ? low : low + (high - low) * unit_at(position);
+            const double value = low == high ? low : low + (high - low) * at(position);
             ref_set(&t, first + i * t.stride[2], step != 0 ? rint(value / step) * step : value);
         }
     }
+}
+
+void draw_between(check *c, moe_tensor host, double low, double high, double step)
+{
+    draw_from(c, unit_at, host, low, high, step);
+}
+
+void draw_around_zero(check *c, moe_tensor host, double amplitude, double step)
+{
+    draw_from(c, c->dense ? normal_at : unit_at, host, -amplitude, amplitude, step);
 }
 
 operand random_input(check *c, const char *name, moe_dtype dtype, extent shape, layout order,
                      double amplitude)
 {
     const operand made = input(c, name, dtype, shape, order);
-    draw_between(c, made.host, -amplitude, amplitude, 0);
+    draw_around_zero(c, made.host, amplitude, 0);
     return made;
 }
 

@@ -80,6 +80,10 @@ static const experts_case cases[] = {
     {{"decode-on-input", BF16 | F32, NORMAL}, {3, 200, 72, 4, 1}, UNIFORM, INFERENCE, .weight_on_input = true},
     {{"decode-relu-squared", BF16 | F32, NORMAL}, {3, 200, 72, 24, 22}, UNIFORM, INFERENCE, {.activation = {.function = MOE_RELU_SQUARED, .gating = MOE_GATE_NONE}}},
     {{"decode-128", COMMON, NORMAL}, {128, 136, 72, 64, 8}, UNIFORM, FORWARD_ONLY},
+    {{"dense", ALL, NORMAL, .dense = true}, {300, 200, 136, 5, 2}, RAGGED, INFERENCE},
+    {{"dense-gpt-oss", COMMON, NORMAL, .dense = true}, {300, 264, 136, 5, 4}, RAGGED, 0, GPT_OSS},
+    {{"dense-on-input", HALVES, NORMAL, .dense = true}, {2000, 64, 40, 2, 1}, UNIFORM, .weight_on_input = true},
+    {{"dense-decode", HALVES, NORMAL, .dense = true}, {3, 328, 200, 8, 4}, UNIFORM, INFERENCE},
     {{"miles", BF16, NORMAL, PACKED}, {64, 128, 256, 4, 2}, UNIFORM, 0, {{.fp32_grads = true, .accumulate = true}}, .weights_dtype = MOE_BF16},
 
     {{"long", BF16 | F32, LARGE, PACKED}, {65600, 32, 32, 4, 2}, HOT, 0, {{ROWS, BIAS}}},
@@ -111,7 +115,8 @@ static void prepare(check *c, const experts_case *row, fixture *f)
     f->weights = input(c, "weights", row->weights_dtype ? row->weights_dtype : check_real(c), slots,
                        row->slot_layout);
     draw_ids(c, f->ids.host, row->expert_map ? 2 * s.experts : s.experts, row->ids);
-    if (row->weight_on_input) /* z stays exact, though bf16 rounds w*x; some weights are 0 */
+    if (row->weight_on_input &&
+        !c->dense) /* z stays exact, though bf16 rounds w*x; some weights are 0 */
         draw_between(c, f->weights.host, 0, 1, row->mlp.parameters.rank ? 0.5 : 1. / 32);
     else
         draw_between(c, f->weights.host, 0.125, 1, 0);
@@ -198,7 +203,7 @@ static void backward(check *c, const fixture *f, const ref_experts_result *by_to
                                      d_x.device, d_weights.device};
     RUN(c, moe_experts_backward(&c->context, &f->args, &grads));
     expect_tokens(c, d_x, by_token->d_x, sampled);
-    expect_tokens(c, d_weights, by_token->d_weights, sampled);
+    expect_slots(c, d_weights, by_token->d_weights, sampled);
     mlp_expect(c, f->mlp, by_expert, sampled);
 }
 

@@ -116,12 +116,13 @@ void gemm_run(check *c, const void *data)
     const operand out =
         output(c, "out", row->fp32_out ? MOE_F32 : c->dtype, dims2(slots, row->shape.out), ROWS);
     c->context.flags = row->flags;
-    c->narrow = row->shape.in < 8 || row->shape.out < 8;
+    check_width(c, row->shape.in);
+    check_width(c, row->shape.out);
     c->zeros_allowed = slots == 0 || row->ids == ABSENT;
     const double bound = accuracy_bound(row->flags & MOE_ALLOW_TF32 ? MOE_F16 : c->dtype);
 
     const ref_gemm_result want =
-        ref_gemm(&(ref_gemm_args){&plan, projection_view(&p), row->in_at, row->out_at, c->dtype,
+        ref_gemm(&(ref_gemm_args){&plan, projection_view(&p), row->in_at, row->out_at,
                                   ref_load(in.host), ref_load(weights.host), ref_load(d_out.host)});
     const moe_gemm_args args = {.size = sizeof args,
                                 .plan = row->plan == NO_PLAN ? NULL : &call_plan,
@@ -133,7 +134,7 @@ void gemm_run(check *c, const void *data)
                                 .out = out.device};
     RUN(c, moe_gemm_forward(&c->context, &args));
     expect_within(c, out.name, out.host, want.out, BY_ROW,
-                  row->fp32_out ? accuracy_bound(MOE_F32) : bound);
+                  row->fp32_out ? product_bound(c, row->parameters) : bound);
 
     for (gradient_picker picker = {ALL_GRADIENTS, 0}; next_gradients(c, &picker, row->extras);) {
         const operand d_in =

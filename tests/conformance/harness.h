@@ -32,6 +32,7 @@ typedef struct case_head {
     unsigned types;
     suite_size size;
     placement placement;
+    bool dense; /* inputs are normal with all their bits in use, and not from a few values */
 } case_head;
 
 typedef struct check check;
@@ -66,10 +67,11 @@ struct check {
     moe_dtype dtype;
     unsigned lacking; /* the types that the device may refuse */
     placement placement;
+    bool dense;
     moe_context context;
     moe_sizes sizes;    /* of the last call */
     const char *stage;  /* said in failures, where a case makes one call in several ways */
-    bool narrow;        /* H or I is under 8, so the bounds double */
+    bool narrow;        /* the bounds double: see check_width */
     bool zeros_allowed; /* a result may rightly be all zeros */
     bool drawn;         /* so may any result of a random case */
     bool may_decline;   /* MOE_ERROR_UNSUPPORTED skips the case */
@@ -162,6 +164,9 @@ int64_t draw_below(check *c, int64_t end);
 int64_t *draw_permutation(check *c, int64_t count);
 /* Uniform in [low,high], in multiples of `step` unless that is zero. */
 void draw_between(check *c, moe_tensor host, double low, double high, double step);
+/* The same in [-amplitude,amplitude]. In a dense case they are normal instead, with that variance.
+ */
+void draw_around_zero(check *c, moe_tensor host, double amplitude, double step);
 operand random_input(check *c, const char *name, moe_dtype dtype, extent shape, layout order,
                      double amplitude);
 void fill_with(moe_tensor host, double value);
@@ -191,6 +196,19 @@ moe_tensor first_rows(moe_tensor tensor, int64_t count);
 typedef enum measure { BY_ROW, BY_TOKEN } measure;
 
 double accuracy_bound(moe_dtype dtype);
+
+/* Whether a case gets all the room that docs/semantics.md gives to results that rest on few
+ * numbers. The tables' cases on inputs of few values do not need it, and are held tighter. */
+static inline bool check_has_tails(const check *c)
+{
+    return c->dense || c->drawn;
+}
+
+/* Notes a width or an adapter's rank, as a small one doubles the bounds. */
+static inline void check_width(check *c, int64_t width)
+{
+    c->narrow |= width < (check_has_tails(c) ? 16 : 8);
+}
 
 /* The bound is that of the case's type, or of `got` if that is coarser. Rows of `got` past those of
  * `want` must be zeros. It is a failure too if all zeros would have passed. */

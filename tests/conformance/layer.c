@@ -134,8 +134,7 @@ static ref_plan plan_of(const fixture *f, bool few)
 static void expect_routing(check *c, const fixture *f)
 {
     const ref_projection router = projection_view(&f->router);
-    const ref_matrix logits =
-        ref_project(&router, 0, load_tokens(f->x.host, f->live, false), c->dtype);
+    const ref_matrix logits = ref_project(&router, 0, load_tokens(f->x.host, f->live, false));
     expect_within(c, f->logits.name, first_rows(f->logits.host, f->live), logits, BY_TOKEN,
                   accuracy_bound(check_real(c)));
     expect_choices(c, &f->routing.host, logits, f->ids, f->weights, true);

@@ -39,8 +39,10 @@ static void draw_adapter(check *c, const projection *p, double amplitude, double
 {
     const double reach = sqrt((p->options.dense_adapter ? 3. : 1.) / p->options.rank);
     const bool is_sparse = step != 0 && !p->options.dense_adapter;
-    draw_between(c, p->lora_a.host, -amplitude, amplitude, step);
-    draw_between(c, p->lora_b.host, -reach, reach, step);
+    draw_around_zero(c, p->lora_a.host, amplitude, step);
+    draw_around_zero(c, p->lora_b.host, reach, step);
+    if (check_has_tails(c))
+        check_width(c, p->options.rank);
     if (!is_sparse)
         return;
     /* Both products are exact in 16 bits if each row of lora_a picks two inputs, and lora_b is in
@@ -69,7 +71,7 @@ projection projection_new(check *c, const char *name, parameter_options options,
         draw_quantised(c, joined(name, ".weight"), options, shape, amplitude, &p.call, &host);
     } else {
         p.weight = input(c, joined(name, ".weight"), dtype, shape, options.layout);
-        draw_between(c, p.weight.host, -amplitude, amplitude, step);
+        draw_around_zero(c, p.weight.host, amplitude, step);
         p.call.weight = p.weight.device;
         host.weight = p.weight.host;
     }
@@ -88,7 +90,7 @@ projection projection_new(check *c, const char *name, parameter_options options,
         shape.rank--;
         p.bias = input(c, joined(name, ".bias"), options.bias == FP32_BIAS ? check_real(c) : dtype,
                        shape, options.layout == SPREAD ? SPREAD : ROWS);
-        draw_between(c, p.bias.host, -deviation / 2, deviation / 2, step);
+        draw_around_zero(c, p.bias.host, deviation / 2, step);
     }
     p.call.bias = p.bias.device;
     return p;
@@ -145,8 +147,7 @@ const moe_projection_grads *projection_ask(check *c, projection *p, gradient_pic
 ref_projection projection_view(const projection *p)
 {
     return (ref_projection){with_experts(p, p->plain), with_experts(p, p->bias.host),
-                            with_experts(p, p->lora_a.host), with_experts(p, p->lora_b.host),
-                            p->options.dense_adapter};
+                            with_experts(p, p->lora_a.host), with_experts(p, p->lora_b.host)};
 }
 
 static ref_projection gradients_view(const projection *p)
@@ -209,10 +210,22 @@ static extent weight_shape(int64_t experts, int64_t out, int64_t in)
     return experts ? dims3(experts, out, in) : dims2(out, in);
 }
 
-/* A benchmark wants values with all their bits in use, and does without an exact z. */
+/* A benchmark too wants values with all their bits in use, though it draws them uniformly. */
+static bool is_on_grid(const check *c)
+{
+    return !c->dense && !c->observer;
+}
+
 static double grid(const check *c, double step)
 {
-    return c->observer ? 0 : step;
+    return is_on_grid(c) ? step : 0;
+}
+
+double product_bound(const check *c, parameter_options options)
+{
+    const bool rounds_weights = c->dense && options.codes && options.codes != MOE_E2M1;
+    const bool rounds_adapter = options.rank && (options.dense_adapter || !is_on_grid(c));
+    return accuracy_bound(rounds_weights || rounds_adapter ? c->dtype : check_real(c));
 }
 
 mlp *mlp_new(check *c, bool shared, mlp_options options, int64_t experts, int64_t hidden,
@@ -240,7 +253,12 @@ mlp *mlp_new(check *c, bool shared, mlp_options options, int64_t experts, int64_
                         act->alpha == 0 && act->limit == 0 && act->up_offset == 0;
     m->call = (moe_mlp){sizeof m->call, &m->gate_up.call, options.two_tensors ? &m->up.call : NULL,
                         &m->down.call, swiglu ? NULL : &m->options.activation};
-    c->narrow |= hidden < 8 || width < 8;
+    const bool is_exact =
+        is_on_grid(c) && !(options.parameters.rank && options.parameters.dense_adapter);
+    m->slack = is_exact ? 0 : product_bound(c, options.parameters);
+    m->bound = accuracy_bound(c->dtype);
+    check_width(c, hidden);
+    check_width(c, width);
     return m;
 }
 
@@ -273,6 +291,15 @@ void expect_tokens(check *c, operand got, ref_matrix want, bool few)
                      BY_TOKEN);
 }
 
+void expect_slots(check *c, operand got, ref_matrix want, bool few)
+{
+    const bool was_narrow = c->narrow;
+    if (check_has_tails(c))
+        check_width(c, want.columns);
+    expect_tokens(c, got, want, few);
+    c->narrow = was_narrow;
+}
+
 static const projection *holder_of(const mlp *m, int part)
 {
     return part == REF_DOWN                           ? &m->down
@@ -297,7 +324,7 @@ static ref_projection part_of(const mlp *m, ref_projection whole, int part, bool
 
 ref_mlp mlp_view(const mlp *m, bool few_units)
 {
-    ref_mlp view = {.activation = m->options.activation};
+    ref_mlp view = {.activation = m->options.activation, .slack = m->slack, .bound = m->bound};
     for (int part = 0; part < REF_PARTS; part++)
         view.part[part] = part_of(m, projection_view(holder_of(m, part)), part, few_units);
     return view;
@@ -320,6 +347,6 @@ void mlp_expect(check *c, const mlp *m, const ref_projection_grads *want, bool f
 operand tokens_new(check *c, int64_t tokens, int64_t hidden)
 {
     const operand x = input(c, "x", c->dtype, dims2(tokens, hidden), ROWS);
-    draw_between(c, x.host, -2, 2, grid(c, 1. / 8));
+    draw_around_zero(c, x.host, 2, grid(c, 1. / 8));
     return x;
 }

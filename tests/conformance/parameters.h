@@ -19,7 +19,7 @@ typedef struct parameter_options {
     moe_dtype codes; /* MOE_E2M1 or MOE_E4M3 for a quantised weight; `layout` is then its scales' */
     int32_t block[2];   /* if not the default */
     int32_t rank;       /* of an adapter */
-    bool dense_adapter; /* as large as the weight; the oracle then rounds its products too */
+    bool dense_adapter; /* as large as the weight, so that its products are not exact */
 } parameter_options;
 
 /* What a case does beyond one forward and one backward. */
@@ -64,6 +64,9 @@ projection projection_new(check *c, const char *name, parameter_options options,
 /* Fills in the weight, the scales and the blocks of `device` and of `host`. */
 void draw_quantised(check *c, const char *name, parameter_options options, extent shape,
                     double amplitude, moe_projection *device, moe_projection *host);
+/* The bound of a projection's output before it is rounded. Dequantising may round a weight to the
+ * case's type, and an adapter's products are of that type. */
+double product_bound(const check *c, parameter_options options);
 /* Makes fresh outputs for the gradients picked. Null if there are none. */
 const moe_projection_grads *projection_ask(check *c, projection *p, gradient_picker *picker);
 ref_projection projection_view(const projection *p);
@@ -83,6 +86,7 @@ typedef struct mlp {
     projection down;
     moe_mlp call;
     moe_mlp_grads call_grads;
+    double slack, bound; /* see ref_mlp */
 } mlp;
 
 /* No experts means no E dimension. */
@@ -93,11 +97,12 @@ const moe_mlp_grads *mlp_ask(check *c, mlp *m, gradient_picker *picker);
 ref_mlp mlp_view(const mlp *m, bool few_units);
 void mlp_expect(check *c, const mlp *m, const ref_projection_grads *want, bool few_units);
 
-/* x, on a grid that keeps z exact in fp32. */
+/* x. Unless the case is dense, it lies on a grid that keeps z exact in fp32. */
 operand tokens_new(check *c, int64_t tokens, int64_t hidden);
 /* The live tokens' rows, or a few of them, evenly spread and with the last. */
 ref_matrix load_tokens(moe_tensor host, int64_t live, bool few);
-/* Does nothing for an absent operand. */
+/* These do nothing for an absent operand. The second is for the routing weights' gradient. */
 void expect_tokens(check *c, operand got, ref_matrix want, bool few);
+void expect_slots(check *c, operand got, ref_matrix want, bool few);
 
 #endif

@@ -39,14 +39,15 @@ static void draw_codes(check *c, moe_tensor bytes, moe_dtype dtype)
     }
 }
 
-/* For 16-bit types the scales have so few bits that every weight is exact, and so is z. */
+/* Unless the case is dense, 16-bit types get scales of so few bits that every weight is exact, and
+ * so is z. */
 static void draw_scales(check *c, moe_tensor scales, double amplitude)
 {
     const double typical_code = scales.dtype == MOE_E8M0 ? 3 : 100;
     const int exponent = (int)floor(log2(amplitude / sqrt(3) / typical_code));
     if (scales.dtype == MOE_F32) {
         draw_between(c, scales, ldexp(0.75, exponent), ldexp(2, exponent),
-                     c->dtype == MOE_F32 ? 0 : ldexp(0.25, exponent));
+                     c->dtype == MOE_F32 || c->dense ? 0 : ldexp(0.25, exponent));
         return;
     }
     for (int64_t line = 0; line < count_lines(scales); line++)
@@ -123,6 +124,12 @@ static const experts_case in_experts[] = {
     {{"adapters-rank-1", COMMON, NORMAL}, {90, 40, 24, 3, 2}, WILD, 0, {{.rank = 1}}},
     {{"adapters-dense", HALVES, NORMAL}, {300, 72, 72, 5, 2}, RAGGED, 0, {{COLUMNS, BIAS, .rank = 8, .dense_adapter = true}, GPT_OSS_ACTIVATION}},
     {{"adapters-dense-fp8", HALVES, NORMAL}, {300, 136, 72, 5, 2}, RAGGED, 0, {{FP8, .rank = 16, .dense_adapter = true}, .two_tensors = true}},
+    {{"dense-fp8-decode", COMMON, NORMAL, .dense = true}, {5, 384, 256, 6, 2}, UNIFORM, INFERENCE, {{FP8}}},
+    {{"dense-fp8", COMMON, NORMAL, .dense = true}, {900, 256, 128, 4, 1}, UNIFORM, INFERENCE, {{FP8}}},
+    {{"dense-fp8-many-rows", HALVES, NORMAL, .dense = true}, {1600, 128, 64, 2, 2}, UNIFORM, 0, {{FP8}}},
+    {{"dense-fp8-gpt-oss", HALVES, NORMAL, .dense = true}, {300, 256, 128, 5, 4}, RAGGED, 0, {{ROWS, BIAS, FP8}, GPT_OSS_ACTIVATION}},
+    {{"dense-mxfp4", COMMON, NORMAL, .dense = true}, {300, 288, 160, 5, 2}, RAGGED, INFERENCE, {{MX}}},
+    {{"dense-rank-2", HALVES, NORMAL, .dense = true}, {300, 72, 72, 5, 2}, RAGGED, 0, {{.rank = 2, .dense_adapter = true}}},
     {{"mxfp4-on-input", BF16, NORMAL}, {90, 64, 96, 3, 2}, WILD, 0, {{ROWS, BIAS, MX, .rank = 8}}, .weight_on_input = true},
     {{"fp8-on-input", HALVES, NORMAL}, {90, 72, 80, 3, 2}, WILD, 0, {{FP8, .block = {16, 32}}}, .weight_on_input = true},
     {{"fp8-on-input-odd", BF16, NORMAL}, {90, 72, 72, 3, 2}, WILD, 0, {{FP8, .block = {16, 32}}}, .weight_on_input = true},

@@ -77,11 +77,44 @@ static parameter_options draw_parameters(check *c)
     return options;
 }
 
-/* The bounds are promised from rank 8. The tables have lower ranks too. */
 static void draw_adapter(check *c, parameter_options *options)
 {
-    options->rank = one_in(c, 5) ? 7 + (int32_t)draw_count(c, 25) : 0;
+    options->rank = one_in(c, 5) ? (int32_t)draw_count(c, 32) : 0;
     options->dense_adapter = true;
+}
+
+static int64_t round_up(int64_t count, int64_t unit)
+{
+    return (count + unit - 1) / unit * unit;
+}
+
+/* Makes one weight in three quantised, and returns what its inputs must be a multiple of. */
+static int64_t draw_format(check *c, parameter_options *options)
+{
+    static const struct {
+        parameter_options options;
+        int64_t unit;
+    } formats[] = {{{.codes = MOE_E2M1}, 32},
+                   {{.codes = MOE_E4M3}, 1},
+                   {{.codes = MOE_E4M3}, 64},
+                   {{.codes = MOE_E4M3, .block = {1, 32}}, 1},
+                   {{.codes = MOE_E4M3, .block = {24, 192}}, 16}};
+    if (c->dtype == MOE_F64 || !one_in(c, 3))
+        return 1;
+    const int64_t pick = draw_below(c, COUNT(formats));
+    options->codes = formats[pick].options.codes;
+    memcpy(options->block, formats[pick].options.block, sizeof options->block);
+    return formats[pick].unit;
+}
+
+/* Widens the shape to suit the format that is drawn, and returns what a width must be a multiple
+ * of. */
+static int64_t draw_weights(check *c, parameter_options *options, model_shape *s)
+{
+    const int64_t unit = draw_format(c, options);
+    s->hidden = round_up(s->hidden, unit);
+    s->width = round_up(s->width, unit);
+    return unit;
 }
 
 static mlp_options draw_mlp(check *c)
@@ -126,6 +159,7 @@ static void random_experts(check *c, model_shape s)
 {
     experts_case row = {.shape = s, .ids = draw_pattern(c, s)};
     row.mlp = draw_mlp(c);
+    draw_weights(c, &row.mlp.parameters, &row.shape);
     row.int64_ids = one_in(c, 2);
     row.weights_dtype = one_in(c, 4) ? c->dtype : 0;
     row.slot_layout = draw_layout(c);
@@ -136,7 +170,7 @@ static void random_experts(check *c, model_shape s)
     row.extras = one_in(c, 2) ? INFERENCE : one_in(c, 8) ? EACH_ALONE : 0;
     if (s.tokens >= 40 && !row.capacity && !row.live && one_in(c, 3))
         row.extras |= INVARIANT;
-    add_to_name(c, "experts", s);
+    add_to_name(c, "experts", row.shape);
     experts_run(c, &row);
 }
 
@@ -144,34 +178,36 @@ static void random_layer(check *c, model_shape s)
 {
     layer_case row = {.shape = s, .routing = draw_routing(c, s)};
     row.mlp = draw_mlp(c);
+    const int64_t unit = draw_weights(c, &row.mlp.parameters, &row.shape);
     row.router = draw_parameters(c);
     row.selection_bias = one_in(c, 3);
     row.given_ids = one_in(c, 6);
     row.int64_ids = one_in(c, 2);
     row.d_logits = one_in(c, 3);
-    row.shared_width = one_in(c, 3) ? draw_width(c, s.width % 8 == 0) : 0;
+    row.shared_width = one_in(c, 3) ? round_up(draw_width(c, s.width % 8 == 0), unit) : 0;
     row.shared_gate = row.shared_width && one_in(c, 2);
     row.capacity = draw_capacity(c, s, &row.keep);
     row.live = draw_live(c, s);
     row.extras = one_in(c, 2) ? INFERENCE : 0;
-    add_to_name(c, "layer", s);
+    add_to_name(c, "layer", row.shape);
     layer_run(c, &row);
 }
 
 static void random_gemm(check *c, model_shape s)
 {
     static const moe_place places[] = {MOE_AT_ROW, MOE_AT_SLOT, MOE_AT_TOKEN};
+    parameter_options parameters = draw_parameters(c);
+    draw_weights(c, &parameters, &s);
+    draw_adapter(c, &parameters);
     gemm_case row = {.shape = {s.tokens, s.hidden, s.width, s.experts, s.top_k},
-                     .ids = draw_pattern(c, s)};
+                     .ids = draw_pattern(c, s),
+                     .parameters = parameters};
     row.in_at = places[draw_below(c, 3)];
     row.out_at = places[draw_below(c, 2)];
-    row.parameters = draw_parameters(c);
     row.weights = one_in(c, 2);
     row.narrow_weights = one_in(c, 3);
     row.fp32_out = (HALVES >> c->dtype & 1) && one_in(c, 4);
     row.flags = one_in(c, 5) ? MOE_BATCH_INVARIANT : 0;
-    if (!row.fp32_out) /* an adapter's share has 16 bits */
-        draw_adapter(c, &row.parameters);
     add_to_name(c, "gemm", s);
     gemm_run(c, &row);
 }
@@ -232,6 +268,7 @@ void random_run(check *c, const void *row)
         random_experts, random_experts, random_experts, random_layer,
         random_gemm,    random_route,   random_plan,    random_combine};
     c->drawn = true;
+    c->dense = !one_in(c, 3);
     c->placement = one_in(c, 4) ? ODD : one_in(c, 2) ? PACKED : ALIGNED;
     const model_shape shape = draw_shape(c, ((const case_head *)row)->size);
     runs[draw_below(c, COUNT(runs))](c, shape);

@@ -1,13 +1,52 @@
 /* The experts, one at a time, forward and backward. */
 #include "reference.h"
 
-static ref_matrix stored_projection(const ref_experts_args *args, int part, int64_t expert,
-                                    ref_matrix in)
+#include <math.h>
+
+/* z, moved by `shift` times the root of its terms' squares, and then rounded. */
+static ref_matrix stored(ref_matrix z, double shift, moe_dtype storage)
 {
-    const ref_projection *projection = &args->mlp->part[part];
-    if (!projection->weight.dtype)
-        return (ref_matrix){0};
-    return ref_rounded(ref_project(projection, expert, in, args->storage), args->storage);
+    if (!z.value)
+        return z;
+    const ref_matrix moved = ref_zeros(z.rows, z.columns);
+    for (int64_t i = 0; i < z.rows * z.columns; i++)
+        moved.value[i] = z.value[i] + shift * sqrt(z.square[i]);
+    return ref_rounded(moved, storage);
+}
+
+/* A step, where z crosses a kink, counts twice: it is either taken whole or not at all, so counted
+ * once it would leave no room for any other error. A smooth change has no such second difference.
+ */
+static void add_change(ref_matrix to, ref_matrix low, ref_matrix high, double bound)
+{
+    for (int64_t i = 0; i < to.rows * to.columns; i++) {
+        const double down = low.value[i] - to.value[i], up = high.value[i] - to.value[i];
+        const double change = (fmax(fabs(down), fabs(up)) + fabs(down + up)) / bound;
+        to.square[i] += change * change;
+    }
+}
+
+static ref_activated activate(const ref_experts_args *args, int64_t expert, ref_matrix in)
+{
+    const ref_mlp *mlp = args->mlp;
+    const bool gated = mlp->part[REF_UP].weight.dtype;
+    const ref_matrix z[] = {ref_project(&mlp->part[REF_GATE], expert, in),
+                            gated ? ref_project(&mlp->part[REF_UP], expert, in) : (ref_matrix){0}};
+    const ref_activated act = ref_activate(&mlp->activation, stored(z[0], 0, args->storage),
+                                           stored(z[1], 0, args->storage));
+    for (int part = 0; mlp->slack > 0 && part <= gated; part++) {
+        ref_activated ends[2];
+        for (int end = 0; end < 2; end++) {
+            const double shift = end ? mlp->slack : -mlp->slack;
+            ends[end] =
+                ref_activate(&mlp->activation, stored(z[0], part ? 0 : shift, args->storage),
+                             stored(z[1], part ? shift : 0, args->storage));
+        }
+        add_change(act.a, ends[0].a, ends[1].a, mlp->bound);
+        add_change(act.by_gate, ends[0].by_gate, ends[1].by_gate, mlp->bound);
+        add_change(act.by_up, ends[0].by_up, ends[1].by_up, mlp->bound);
+    }
+    return act;
 }
 
 static void add_expert(const ref_experts_args *args, int64_t e, const ref_experts_result *result)
@@ -23,22 +62,19 @@ static void add_expert(const ref_experts_args *args, int64_t e, const ref_expert
     const ref_matrix w = ref_take_rows(ref_reshape(args->weights, slots, 1), slot, count);
 
     const ref_matrix in = on_input ? ref_rounded(ref_times(x, w), args->storage) : x;
-    const ref_matrix gate = stored_projection(args, REF_GATE, e, in);
-    const ref_matrix up = stored_projection(args, REF_UP, e, in);
-    const ref_activated act = ref_activate(&args->mlp->activation, gate, up);
+    const bool gated = part[REF_UP].weight.dtype;
+    const ref_activated act = activate(args, e, in);
     const ref_matrix d_out = on_input ? d_y : ref_times(d_y, w);
-    const ref_matrix back = ref_project_back(&part[REF_DOWN], e, d_y, args->storage);
+    const ref_matrix back = ref_project_back(&part[REF_DOWN], e, d_y);
     const ref_matrix d_a = on_input ? back : ref_times(back, w);
     const ref_matrix d_gate = ref_times(d_a, act.by_gate);
     const ref_matrix d_up = ref_times(d_a, act.by_up);
 
     if (args->wanted & REF_BY_TOKEN) {
-        /* These take a and d_z, which a driver rounds and the oracle does not: rounding their
-         * adapters' products would only add errors of its own. */
-        const ref_matrix out = ref_project(&part[REF_DOWN], e, act.a, MOE_F64);
-        const ref_matrix d_in = ref_project_back(&part[REF_GATE], e, d_gate, MOE_F64);
-        if (up.value)
-            ref_add(d_in, ref_project_back(&part[REF_UP], e, d_up, MOE_F64));
+        const ref_matrix out = ref_project(&part[REF_DOWN], e, act.a);
+        const ref_matrix d_in = ref_project_back(&part[REF_GATE], e, d_gate);
+        if (gated)
+            ref_add(d_in, ref_project_back(&part[REF_UP], e, d_up));
         ref_add_rows(result->y, token, on_input ? out : ref_times(out, w));
         ref_add_rows(result->d_x, token, on_input ? ref_times(d_in, w) : d_in);
         ref_add_rows(ref_reshape(result->d_weights, slots, 1), slot,
@@ -48,7 +84,7 @@ static void add_expert(const ref_experts_args *args, int64_t e, const ref_expert
     if (args->wanted & REF_BY_EXPERT) {
         ref_projection_add(&result->grads[REF_DOWN], e, act.a, d_out);
         ref_projection_add(&result->grads[REF_GATE], e, in, d_gate);
-        if (up.value)
+        if (gated)
             ref_projection_add(&result->grads[REF_UP], e, in, d_up);
     }
 }

@@ -6,31 +6,25 @@ static ref_matrix apply(moe_tensor matrices, int64_t expert, ref_matrix in)
     return ref_product(in, ref_load(ref_select(matrices, expert)));
 }
 
-ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_matrix in,
-                       moe_dtype storage)
+ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_matrix in)
 {
     const ref_matrix out = apply(projection->weight, expert, in);
     const ref_matrix bias = ref_load(ref_select(projection->bias, expert));
     for (int64_t i = 0; bias.value && i < out.rows * out.columns; i++)
         ref_add_term(out, i, 1, bias, i % out.columns);
-    if (projection->lora_a.dtype) {
-        storage = projection->rounds_adapter ? storage : MOE_F64;
-        const ref_matrix narrow = ref_rounded(apply(projection->lora_a, expert, in), storage);
-        ref_add(out, ref_rounded(apply(projection->lora_b, expert, narrow), storage));
-    }
+    if (projection->lora_a.dtype)
+        ref_add(out, apply(projection->lora_b, expert, apply(projection->lora_a, expert, in)));
     return out;
 }
 
-ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out,
-                            moe_dtype storage)
+ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out)
 {
-    ref_projection back = {.weight = moe_tensor_transpose(projection->weight),
-                           .rounds_adapter = projection->rounds_adapter};
+    ref_projection back = {.weight = moe_tensor_transpose(projection->weight)};
     if (projection->lora_a.dtype) {
         back.lora_a = moe_tensor_transpose(projection->lora_b);
         back.lora_b = moe_tensor_transpose(projection->lora_a);
     }
-    return ref_project(&back, expert, d_out, storage);
+    return ref_project(&back, expert, d_out);
 }
 
 ref_matrix ref_output_dots(const ref_projection *projection, int64_t expert, ref_matrix in,
@@ -76,8 +70,8 @@ ref_gemm_result ref_gemm(const ref_gemm_args *args)
         const ref_matrix in = ref_take_rows(args->in, in_at, count);
         const ref_matrix d_out = ref_take_rows(args->d_out, out_at, count);
         const ref_matrix w = ref_take_rows(weights, slot, count);
-        const ref_matrix v = ref_project(&args->projection, e, in, args->storage);
-        const ref_matrix back = ref_project_back(&args->projection, e, d_out, args->storage);
+        const ref_matrix v = ref_project(&args->projection, e, in);
+        const ref_matrix back = ref_project_back(&args->projection, e, d_out);
         ref_add_rows(result.out, out_at, ref_times(v, w));
         ref_add_rows(result.d_in, in_at, ref_times(back, w));
         ref_add_rows(ref_reshape(result.d_weights, slots, 1), slot,

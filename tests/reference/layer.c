@@ -7,7 +7,7 @@
 static ref_projection_grads add_router(const ref_layer_args *args, const ref_projection *router,
                                        ref_matrix d_logits, ref_matrix d_x)
 {
-    ref_add(d_x, ref_project_back(router, 0, d_logits, MOE_F64));
+    ref_add(d_x, ref_project_back(router, 0, d_logits));
     if (args->routed.wanted != REF_EVERYTHING)
         return (ref_projection_grads){0};
     const ref_projection_grads grads = ref_projection_zeros(router);
@@ -22,8 +22,7 @@ static void add_shared(const ref_layer_args *args, ref_layer_result *result)
     const bool gated = args->shared_gate.weight.dtype;
     const ref_matrix x = args->routed.x;
     const ref_matrix ids = ref_zeros(x.rows, 1);
-    const ref_matrix logits =
-        gated ? ref_project(&args->shared_gate, 0, x, MOE_F64) : (ref_matrix){0};
+    const ref_matrix logits = gated ? ref_project(&args->shared_gate, 0, x) : (ref_matrix){0};
     const ref_plan plan = ref_plan_dense(x.rows);
     ref_experts_args shared = args->routed;
     shared.plan = &plan;
@@ -44,7 +43,7 @@ static void add_shared(const ref_layer_args *args, ref_layer_result *result)
 
 ref_layer_result ref_layer(const ref_layer_args *args)
 {
-    ref_layer_result result = {.logits = ref_project(&args->router, 0, args->routed.x, MOE_F64)};
+    ref_layer_result result = {.logits = ref_project(&args->router, 0, args->routed.x)};
     ref_experts_args routed = args->routed;
     routed.weights = result.weights = ref_route_weights(args->routing, result.logits, args->ids);
     const ref_experts_result out = ref_experts(&routed);

@@ -106,7 +106,9 @@ ref_matrix ref_times(ref_matrix a, ref_matrix b)
     for (int64_t r = 0; r < a.rows; r++)
         for (int64_t c = 0; c < a.columns; c++) {
             const int64_t at = r * a.columns + c;
-            ref_add_term(out, at, b.value[b.columns == 1 ? r : at], a, at);
+            const int64_t other = b.columns == 1 ? r : at;
+            out.value[at] = a.value[at] * b.value[other];
+            out.square[at] = a.square[at] * b.square[other];
         }
     return out;
 }

@@ -214,7 +214,7 @@ static void test_gemm(moe_place in_at, moe_place out_at)
 {
     subject = "the GEMM";
     const ref_plan plan = ref_plan_build(&(ref_plan_args){.ids = some_ids(), .experts = E});
-    ref_gemm_args args = {&plan, random_projection(E, I, H), in_at, out_at, MOE_F64};
+    ref_gemm_args args = {&plan, random_projection(E, I, H), in_at, out_at};
     args.projection.lora_a = random_tensor(E, 2, H);
     args.projection.lora_b = random_tensor(E, I, 2);
     args.in = random_matrix(in_at == MOE_AT_TOKEN ? T : T * K, H);

@@ -168,7 +168,6 @@ typedef struct ref_projection {
     moe_tensor bias;
     moe_tensor lora_a; /* optional [E,rank,in] */
     moe_tensor lora_b; /* optional [E,out,rank] */
-    bool rounds_adapter;
 } ref_projection;
 
 /* A row for each expert. */
@@ -177,11 +176,8 @@ typedef struct ref_projection_grads {
     ref_matrix d_bias;
 } ref_projection_grads;
 
-/* Under `rounds_adapter` its two products are rounded to `storage`. Nothing else is. */
-ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_matrix in,
-                       moe_dtype storage);
-ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out,
-                            moe_dtype storage);
+ref_matrix ref_project(const ref_projection *projection, int64_t expert, ref_matrix in);
+ref_matrix ref_project_back(const ref_projection *projection, int64_t expert, ref_matrix d_out);
 /* <d_out, the output> for each row, given `back`, what ref_project_back made of d_out. */
 ref_matrix ref_output_dots(const ref_projection *projection, int64_t expert, ref_matrix in,
                            ref_matrix d_out, ref_matrix back);
@@ -209,7 +205,6 @@ typedef struct ref_gemm_args {
     ref_projection projection;
     moe_place in_at;
     moe_place out_at;
-    moe_dtype storage;
     ref_matrix in;
     ref_matrix weights; /* optional */
     ref_matrix d_out;
@@ -229,6 +224,10 @@ enum { REF_GATE, REF_UP, REF_DOWN, REF_PARTS };
 typedef struct ref_mlp {
     ref_projection part[REF_PARTS]; /* no up if there is no gating */
     moe_activation activation;
+    /* Before it is rounded, z may be off by `slack` times the root of its terms' squares. What that
+     * does to a result, divided by `bound`, counts as one more of the result's terms. */
+    double slack;
+    double bound;
 } ref_mlp;
 
 /* Each kind of result can be left out: at full size, they are checked on different samples. */
@@ -237,7 +236,7 @@ typedef enum ref_wanted { REF_BY_TOKEN = 1, REF_BY_EXPERT = 2, REF_EVERYTHING = 
 typedef struct ref_experts_args {
     const ref_plan *plan;
     const ref_mlp *mlp;
-    moe_dtype storage; /* what z, w*x and an adapter's products are rounded to */
+    moe_dtype storage; /* what z and w*x are rounded to */
     bool weight_on_input;
     ref_wanted wanted;
     ref_matrix x;

@@ -22,8 +22,7 @@ static void dense_gemm(check *c, const void *row)
     RUN(c, moe_gemm_forward(&c->context, &args));
     const ref_projection view = projection_view(&p);
     expect_close(c, out.name, first_rows(out.host, CHECKED_ROWS),
-                 ref_project(&view, 0, load_tokens(in.host, CHECKED_ROWS, false), c->dtype),
-                 BY_ROW);
+                 ref_project(&view, 0, load_tokens(in.host, CHECKED_ROWS, false)), BY_ROW);
 }
 
 static void copy_rows(check *c, const void *row)
