@@ -5,7 +5,7 @@ add_library(moe_core OBJECT
   parallel/exchange.c parallel/peers.c parallel/send_return.c parallel/transport.c
   quant/dequantise.c
   runtime/aliasing.c runtime/call.c runtime/check.c runtime/device.c runtime/error.c
-  runtime/kernels.c runtime/launch.c runtime/memory.c runtime/passes.c runtime/registry.c
+  runtime/kernels.c runtime/launch.c runtime/memory.c runtime/passes.c runtime/registry.c runtime/settings.c
   runtime/slots.c runtime/staging.c runtime/structs.c runtime/text.c runtime/workspace.c)
 moe_target_defaults(moe_core)
 set_source_files_properties(runtime/error.c PROPERTIES

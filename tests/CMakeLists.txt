@@ -51,10 +51,19 @@ add_program_test(bench "backward .* ms.*gradient of shared.down.weight.*###"
 add_program_test(bench-json "^{.*\"forward_ms\": [0-9].*\"backward_ms\": null.*}\n$"
   bench ${tiny} --op combine --forward --json)
 add_program_test(bench-quantised "experts in bf16, with mxfp4 weights"
-  bench ${tiny} --op experts --weights mxfp4 --forward)
+  bench ${tiny} --op experts --weights mxfp4 --forward --warm)
+add_program_test(bench-decoding "1 threads.* T 1,.*came from memory.* T 3,.*came from memory"
+  bench ${tiny} --tokens 1,3 --threads 1 --forward)
+add_program_test(help "moe info.*--targets +prints.*--seed FIRST +the seed.*--threads N +threads" --help)
 add_program_test(unknown-model "there is no model gpt-9" bench --backend cpu --model gpt-9)
 add_program_test(unknown-option "unknown option --fast" check --fast)
 add_program_test(unknown-backend "backend \"abacus\": unknown" check --backend abacus)
 add_program_test(empty-filter "no case ran" check --backend cpu --filter abacus)
 add_program_test(required "^moe: backend \"cpu\"" check --backend cpu:9 --if-present)
-set_tests_properties(program.required PROPERTIES ENVIRONMENT MOE_REQUIRE=opencl,cpu)
+set_tests_properties(program.required PROPERTIES ENVIRONMENT "MOE_REQUIRE=opencl, CPU")
+add_program_test(misspelt-requirement "MOE_REQUIRE names cpus" check --backend cpu:9 --if-present)
+set_tests_properties(program.misspelt-requirement PROPERTIES ENVIRONMENT MOE_REQUIRE=cpus)
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND NOT CMAKE_CROSSCOMPILING)
+  add_test(NAME program.hard-conditions
+    COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/program.sh $<TARGET_FILE:moe_program>)
+endif()

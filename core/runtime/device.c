@@ -3,40 +3,26 @@
 
 #include "core/runtime/error.h"
 #include "core/runtime/registry.h"
+#include "core/runtime/settings.h"
 #include "core/runtime/structs.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-static const char *environment(const char *name)
-{
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
-
-/* The first of the comma-separated `tiers` that the comma-separated `wanted` names, or NULL. */
-static char *find_tier(char *tiers, const char *wanted)
-{
-    for (char *tier = tiers; *tier; tier += strspn(tier, ",")) {
-        const size_t length = strcspn(tier, ",");
-        for (const char *name = wanted; *name; name += strspn(name, ",")) {
-            if (strcspn(name, ",") == length && strncmp(name, tier, length) == 0)
-                return tier;
-            name += strcspn(name, ",");
-        }
-        tier += length;
-    }
-    return NULL;
-}
+/* What the caller asked for, and the environment where it did not. */
+typedef struct request {
+    moe_device_options options;
+    const moe_settings *settings;
+} request;
 
 /* MOE_KERNELS speaks to every backend at once, so a tier that this one lacks is no error there. */
-static moe_status cap_tiers(moe_device_info *info, const char *option)
+static moe_status cap_tiers(moe_device_info *info, const request *asked)
 {
-    const char *wanted = option ? option : environment("MOE_KERNELS");
-    const char *tier = wanted ? find_tier(info->tiers, wanted) : NULL;
-    if (tier)
-        memmove(info->tiers, tier, strlen(tier) + 1);
+    const char *option = asked->options.tier;
+    const int best = moe_tier_find(info->tiers, option ? option : asked->settings->tiers);
+    if (best >= 0)
+        memmove(info->tiers, info->tiers + best, strlen(info->tiers + best) + 1);
     else if (option)
         return moe_fail(MOE_ERROR_UNAVAILABLE, "options.tier: %s has %s, not \"%s\"", info->backend,
                         info->tiers, option);
@@ -67,16 +53,16 @@ static moe_status identify(moe_device *device, const char *backend, int32_t inde
     return MOE_OK;
 }
 
-static moe_status start(moe_device *device, const moe_device_options *options)
+static moe_status start(moe_device *device, const request *asked)
 {
-    moe_status status = cap_tiers(&device->info, options->tier);
+    moe_status status = cap_tiers(&device->info, asked);
     if (status != MOE_OK)
         return status;
     char tier[sizeof device->info.tiers];
     (void)snprintf(tier, sizeof tier, "%.*s", (int)strcspn(device->info.tiers, ","),
                    device->info.tiers);
-    const moe_open_args args = {device->info.index, device->log, tier, options->native_context,
-                                &device->info};
+    const moe_open_args args = {device->info.index, device->log, tier,
+                                asked->options.native_context, &device->info};
     moe_message why = {{0}};
     status = device->driver.open(&args, &device->state, &why);
     if (status != MOE_OK)
@@ -84,8 +70,7 @@ static moe_status start(moe_device *device, const moe_device_options *options)
     return MOE_OK;
 }
 
-static moe_status start_named(moe_device *device, const char *name,
-                              const moe_device_options *options)
+static moe_status start_named(moe_device *device, const char *name, const request *asked)
 {
     const size_t length = strcspn(name, ":");
     const char *digits = name[length] ? name + length + 1 : "0";
@@ -96,31 +81,28 @@ static moe_status start_named(moe_device *device, const char *name,
     char backend[MOE_NAME_BYTES] = {0};
     memcpy(backend, name, length);
     const moe_status status =
-        identify(device, backend, (int32_t)strtol(digits, NULL, 10), options->native_context);
-    return status == MOE_OK ? start(device, options) : status;
+        identify(device, backend, (int32_t)strtol(digits, NULL, 10), asked->options.native_context);
+    return status == MOE_OK ? start(device, asked) : status;
 }
 
 /* The first GPU that opens. OpenCL's CPU devices would only be slower than our own driver. */
-static moe_status start_best(moe_device *device, const moe_device_options *options)
+static moe_status start_best(moe_device *device, const request *asked)
 {
     for (const char *const *name = moe_own_backends; *name; name++)
         for (int32_t i = 0; identify(device, *name, i, NULL) == MOE_OK; i++)
-            if (device->info.is_gpu && start(device, options) == MOE_OK)
+            if (device->info.is_gpu && start(device, asked) == MOE_OK)
                 return MOE_OK;
-    return start_named(device, "cpu", options);
+    return start_named(device, "cpu", asked);
 }
 
-static moe_status open_device(const char *name, const moe_device_options *options,
-                              moe_device **result)
+static moe_status open_device(const char *name, const request *asked, moe_device **result)
 {
     moe_device *device = calloc(1, sizeof *device);
     if (!device)
         return moe_fail(MOE_ERROR_MEMORY, "out of host memory");
-    const char *log = environment("MOE_LOG");
-    device->log = log && strcmp(log, "0") != 0;
-    device->fusion = options->fusion;
-    const moe_status status =
-        name ? start_named(device, name, options) : start_best(device, options);
+    device->log = asked->settings->log;
+    device->fusion = asked->options.fusion;
+    const moe_status status = name ? start_named(device, name, asked) : start_best(device, asked);
     if (status == MOE_OK)
         *result = device;
     else
@@ -141,13 +123,17 @@ moe_status moe_device_open(const char *name, const moe_device_options *options, 
         return moe_fail(MOE_ERROR_INVALID, "options.fusion: unknown value %d", own.fusion);
     if (own.reserved)
         return moe_fail(MOE_ERROR_INVALID, "options.reserved: expected 0, got %d", own.reserved);
-    name = name ? name : environment("MOE_BACKEND");
+    moe_settings settings;
+    status = moe_settings_read(&settings);
+    if (status != MOE_OK)
+        return status;
+    name = name || !*settings.backend ? name : settings.backend;
     if (own.native_context && !name)
         return moe_fail(MOE_ERROR_INVALID, "options.native_context: needs a backend's name");
 
-    status = open_device(name, &own, device);
+    status = open_device(name, &(request){own, &settings}, device);
     if (*device && strcmp((*device)->info.backend, "cpu") != 0)
-        status = open_device("cpu", &(moe_device_options){0}, &(*device)->host);
+        status = open_device("cpu", &(request){.settings = &settings}, &(*device)->host);
     if (status != MOE_OK) {
         moe_device_close(*device);
         *device = NULL;

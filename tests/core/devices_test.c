@@ -38,6 +38,8 @@ static void a_name_beats_the_environment(void **state)
     assert_true(opened(NULL, NULL).compute_units > 0);
     setenv("MOE_BACKEND", "cpu:0", 1);
     assert_string_equal(opened(NULL, NULL).backend, "cpu");
+    setenv("MOE_BACKEND", " CPU:0 ", 1);
+    assert_string_equal(opened(NULL, NULL).backend, "cpu");
     setenv("MOE_BACKEND", "abacus", 1);
     assert_string_equal(opened("cpu", NULL).backend, "cpu");
     expect_closed(NULL, NULL, MOE_ERROR_UNAVAILABLE, "abacus");
@@ -65,6 +67,12 @@ static void tiers_can_be_capped(void **state)
     assert_string_equal(opened("cpu", NULL).tiers, "portable");
     setenv("MOE_KERNELS", "sm80", 1); /* meant for another backend */
     assert_string_equal(opened("cpu", NULL).tiers, all.tiers);
+    setenv("MOE_KERNELS", " SM80, Portable\r", 1);
+    assert_string_equal(opened("cpu", NULL).tiers, "portable");
+    setenv("MOE_KERNELS", "sm80,portabel", 1);
+    expect_closed("cpu", NULL, MOE_ERROR_INVALID, "MOE_KERNELS: there is no tier \"portabel\"");
+    expect_closed(NULL, NULL, MOE_ERROR_INVALID, "portabel");
+    unsetenv("MOE_KERNELS");
 }
 
 static void every_backend_has_devices_or_a_reason(void **state)

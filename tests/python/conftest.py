@@ -13,7 +13,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if "cuda" in os.environ.get("MOE_REQUIRE", "").split(",") and "cuda" not in DEVICES:
+    if "cuda" in os.environ.get("MOE_REQUIRE", "").lower() and "cuda" not in DEVICES:
         raise pytest.UsageError("MOE_REQUIRE names cuda, but PyTorch sees no GPU")
     if workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):
         torch.set_num_threads(max(1, torch.get_num_threads() // int(workers)))

@@ -1,3 +1,5 @@
+import time
+import timeit
 from functools import partial
 
 import pytest
@@ -131,3 +133,22 @@ def test_route_gives_the_same_bits_with_no_graph(device, experts):
     ]:
         got, want = (libmoe.route(z, 4, **options) for z in (view.detach(), view))
         torch.testing.assert_close(got, want, rtol=0, atol=0)
+
+
+def test_routing_on_the_cpu_is_not_quadratic():
+    """Ascending logits are the worst case: each displaces one of those kept."""
+
+    def seconds(experts, k, **options):
+        logits = torch.arange(experts, dtype=torch.float32)[None]
+        ids = libmoe.route(logits, k, "identity", **options)[1]
+        assert torch.equal(ids, logits.topk(k).indices)
+        timer = timeit.Timer(
+            lambda: libmoe.route(logits, k, "identity", **options), timer=time.thread_time
+        )
+        return min(timer.repeat(5, 1))
+
+    # A sorted list takes 32 times as long, and a heap 2.
+    assert seconds(60000, 1024) < 10 * seconds(60000, 32)
+    # Here they take 1000 times as long, and 50.
+    few, many = (seconds(2 * n, 2, groups=n, keep_groups=n // 2) for n in (1000, 32000))
+    assert many < 250 * few

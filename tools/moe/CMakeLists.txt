@@ -1,4 +1,5 @@
-add_executable(moe_program main.c bench.c ceiling.c check.c info.c models.c report.c timer.c)
+add_executable(moe_program
+  main.c bench.c ceiling.c check.c contention.c eviction.c info.c models.c report.c timer.c)
 moe_target_defaults(moe_program)
 target_link_libraries(moe_program PRIVATE moe_conformance)
 target_compile_definitions(moe_program PRIVATE _POSIX_C_SOURCE=200809L)

@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { CPU_TOKENS = 512 };
+enum { CPU_TOKENS = 512, MOST_DECODED = 256, MOST_COUNTS = 64 };
 
 typedef enum operation { LAYER, EXPERTS, ROUTE, COMBINE } operation;
 
@@ -78,7 +78,7 @@ static bool fits_in_memory(report r, const layer_case *model, operation op, bool
     return needed <= present;
 }
 
-static bool run_operation(moe_device *device, report *r, layer_case model, operation op,
+static bool run_operation(conditions under, report *r, layer_case model, operation op,
                           bool forward_only)
 {
     const model_shape s = model.shape;
@@ -96,12 +96,39 @@ static bool run_operation(moe_device *device, report *r, layer_case model, opera
     void (*const runs[])(check *, const void *) = {layer_run, experts_run, route_run, combine_run};
     const void *const rows[] = {&model, &experts, &route, &combine};
     if (!fits_in_memory(*r, &model, op, forward_only) ||
-        !measure_case(device, r->dtype, runs[op], rows[op], &r->measured))
+        !measure_case(under, runs[op], rows[op], &r->measured))
         return false;
     if (forward_only)
         r->measured.saved = 0;
     count_work(r, &model, op, (double)r->measured.experts_used);
-    return measure_ceilings(device, r->dtype, r->flops[0] > 0, &r->ceiling);
+    under.cold = NULL;
+    return r->ceiling.bytes > 0 || measure_ceilings(under, r->flops[0] > 0, &r->ceiling);
+}
+
+static bool run_cold(conditions under, report *r, const layer_case *model, operation op)
+{
+    eviction cold;
+    const bool is_open = eviction_open(under.device, under.threads, &cold) == MOE_OK;
+    if (!is_open)
+        fprintf(stderr, "moe: cannot empty the caches, so try --warm: %s\n", moe_error_get());
+    under.cold = &cold;
+    const bool passed = is_open && run_operation(under, r, *model, op, true);
+    eviction_close(&cold);
+    return passed;
+}
+
+/* Fills `counts` from a comma-separated list, and returns how many there are. */
+static int parse_tokens(const char *list, int64_t counts[MOST_COUNTS])
+{
+    int found = 0;
+    for (; list; list = strchr(list, ',') ? strchr(list, ',') + 1 : NULL) {
+        char word[32];
+        if (found == MOST_COUNTS)
+            usage_error("--tokens may list at most %d counts", MOST_COUNTS);
+        snprintf(word, sizeof word, "%.*s", (int)strcspn(list, ","), list);
+        counts[found++] = parse_count("--tokens", word, 0);
+    }
+    return found;
 }
 
 typedef struct shape_options {
@@ -115,7 +142,7 @@ static layer_case choose_model(const shape_options *given, bool is_gpu)
     model_shape *s = &model.shape;
     if (!given->model && (given->hidden || given->width || given->experts || given->top_k))
         model.head.name = "custom";
-    s->tokens = parse_count("--tokens", given->tokens, is_gpu ? s->tokens : CPU_TOKENS);
+    s->tokens = is_gpu ? s->tokens : CPU_TOKENS;
     s->hidden = parse_count("--hidden", given->hidden, s->hidden);
     s->width = parse_count("--intermediate", given->width, s->width);
     s->experts = parse_count("--experts", given->experts, s->experts);
@@ -135,29 +162,41 @@ int bench_command(char **arguments)
     const char *backend = NULL;
     const char *dtype = "bf16";
     bool forward_only = false;
+    const char *threads = NULL;
+    bool warm = false;
     bool json = false;
     bool list = false;
     shape_options shape = {0};
     moe_device_options open = {.size = sizeof open};
-    parse_options(arguments, (const option[]){{"--backend", &backend, NULL},
-                                              {"--tier", &open.tier, NULL},
-                                              {"--model", &shape.model, NULL},
-                                              {"--tokens", &shape.tokens, NULL},
-                                              {"--hidden", &shape.hidden, NULL},
-                                              {"--intermediate", &shape.width, NULL},
-                                              {"--experts", &shape.experts, NULL},
-                                              {"--top-k", &shape.top_k, NULL},
-                                              {"--dtype", &dtype, NULL},
-                                              {"--weights", &r.weights, NULL},
-                                              {"--op", &r.operation, NULL},
-                                              {"--forward", NULL, &forward_only},
-                                              {"--json", NULL, &json},
-                                              {"--list", NULL, &list},
-                                              {0}});
+    /* clang-format off */
+    const option options[] = {
+        DEVICE_OPTIONS(&backend, &open.tier),
+        {"--threads N", "threads on the CPU; default: OMP_NUM_THREADS, else one for each processor", &threads},
+        {"--model NAME", "whose layer to run; default: qwen3-30b on a GPU, granite on the CPU", &shape.model},
+        {"--list", "lists the models and their shapes", .flag = &list},
+        {"--tokens T,...", "a report for each count; default: the model's on a GPU, 512 on the CPU", &shape.tokens},
+        {"--hidden H", "replaces the model's hidden size", &shape.hidden},
+        {"--intermediate I", "replaces its experts' intermediate size", &shape.width},
+        {"--experts E", "replaces its number of experts", &shape.experts},
+        {"--top-k K", "replaces the number of experts that each token takes", &shape.top_k},
+        {"--dtype TYPE", "bf16 (the default), fp32, fp16 or fp64", &dtype},
+        {"--weights FORMAT", "quantises the experts: mxfp4 or fp8", &r.weights},
+        {"--op NAME", "layer (the default), or a part of it: experts, route or combine", &r.operation},
+        {"--forward", "inference only; up to 256 tokens, each call reads its weights from memory", .flag = &forward_only},
+        {"--warm", "with --forward, leaves the weights in the caches between calls", .flag = &warm},
+        {"--json", "prints each report as one line of JSON", .flag = &json},
+        {0}};
+    /* clang-format on */
+    if (!parse_options(arguments, "moe bench times a model's layer, and checks its results.",
+                       options))
+        return EXIT_SUCCESS;
     if (list)
         return list_models();
     const operation op = (operation)parse_choice("--op", r.operation, operations);
     r.dtype = MOE_F32 + parse_choice("--dtype", dtype, dtypes);
+    r.threads = (int32_t)parse_count("--threads", threads, 0);
+    int64_t tokens[MOST_COUNTS];
+    const int counts = parse_tokens(shape.tokens, tokens);
 
     moe_device *device;
     if (moe_device_open(backend, &open, &device) != MOE_OK ||
@@ -171,10 +210,19 @@ int bench_command(char **arguments)
         model.mlp.parameters.layout = ROWS;
     }
     r.model = model.head.name;
-    r.shape = model.shape;
-    const bool passed = run_operation(device, &r, model, op, forward_only);
+    const conditions under = {device, r.device.is_gpu, r.dtype, r.threads};
+    bool passed = true;
+    for (int i = 0; passed && (i == 0 || i < counts); i++) {
+        model.shape.tokens = counts ? tokens[i] : model.shape.tokens;
+        r.shape = model.shape;
+        r.is_cold = forward_only && !warm && op <= EXPERTS && r.shape.tokens <= MOST_DECODED;
+        passed = r.is_cold ? run_cold(under, &r, &model, op)
+                           : run_operation(under, &r, model, op, forward_only);
+        if (passed && i > 0 && !json)
+            putchar('\n');
+        if (passed)
+            (json ? print_json : print_report)(&r);
+    }
     moe_device_close(device);
-    if (passed)
-        (json ? print_json : print_report)(&r);
     return passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }

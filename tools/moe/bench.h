@@ -32,6 +32,7 @@ typedef struct result {
 
 typedef struct measurement {
     timing direction[2]; /* forward, backward */
+    bool was_busy;       /* threads waited for a processor while they were timed */
     int64_t saved;
     int result_count;
     result results[MOST_RESULTS];
@@ -41,17 +42,44 @@ typedef struct measurement {
     int64_t experts_used;
 } measurement;
 
+typedef struct eviction {
+    moe_context context;
+    moe_combine_args args;
+} eviction;
+
+/* Close it even if opening fails. */
+moe_status eviction_open(moe_device *device, int32_t threads, eviction *e);
+moe_status evict(const eviction *e);
+void eviction_close(const eviction *e);
+
+typedef struct processor_time {
+    double running;
+    double waiting;
+} processor_time;
+
+processor_time processor_time_so_far(void);
+bool was_busy_since(processor_time start);
+
+typedef struct conditions {
+    moe_device *device;
+    bool is_gpu;
+    moe_dtype dtype;
+    int32_t threads;      /* zero for the default */
+    const eviction *cold; /* if set, it runs before each timed call */
+} conditions;
+
 /* Runs and times one case. False if it failed, which it has then said on stderr. */
-bool measure_case(moe_device *device, moe_dtype dtype, void (*run)(check *c, const void *row),
-                  const void *row, measurement *out);
+bool measure_case(conditions under, void (*run)(check *c, const void *row), const void *row,
+                  measurement *out);
 
 /* The rates of the library's own dense GEMM and of its plain copy of rows, on large operands. */
 typedef struct ceilings {
     double flops;
     double bytes;
+    bool was_busy;
 } ceilings;
 
-bool measure_ceilings(moe_device *device, moe_dtype dtype, bool with_flops, ceilings *out);
+bool measure_ceilings(conditions under, bool with_flops, ceilings *out);
 
 typedef struct report {
     moe_device_info device;
@@ -60,6 +88,8 @@ typedef struct report {
     moe_dtype dtype;
     const char *weights; /* their format, if they are quantised */
     model_shape shape;
+    int32_t threads;
+    bool is_cold;
     double flops[2];
     double bytes[2]; /* that must move */
     ceilings ceiling;

@@ -38,24 +38,27 @@ static void copy_rows(check *c, const void *row)
 }
 
 /* Returns the seconds of the last size, or zero after a failure. */
-static double grow(moe_device *device, moe_dtype dtype, void (*run)(check *c, const void *row),
-                   square_case *row, int64_t largest)
+static double grow(conditions under, void (*run)(check *c, const void *row), square_case *row,
+                   int64_t largest, ceilings *out)
 {
     static measurement m;
     for (;; row->size *= 2) {
-        if (!measure_case(device, dtype, run, row, &m))
+        if (!measure_case(under, run, row, &m))
             return 0;
-        if (row->size >= largest || m.direction[0].seconds > long_enough)
+        if (row->size >= largest || m.direction[0].seconds > long_enough) {
+            out->was_busy |= m.was_busy;
             return m.direction[0].seconds;
+        }
     }
 }
 
-bool measure_ceilings(moe_device *device, moe_dtype dtype, bool with_flops, ceilings *out)
+bool measure_ceilings(conditions under, bool with_flops, ceilings *out)
 {
     square_case gemm = {{"dense GEMM", .placement = PACKED}, 128};
     square_case copy = {{"copy", .placement = PACKED}, 512};
-    const double gemm_seconds = with_flops ? grow(device, dtype, dense_gemm, &gemm, 4096) : 1;
-    const double copy_seconds = grow(device, MOE_F32, copy_rows, &copy, 8192);
+    const double gemm_seconds = with_flops ? grow(under, dense_gemm, &gemm, 4096, out) : 1;
+    under.dtype = MOE_F32;
+    const double copy_seconds = grow(under, copy_rows, &copy, 8192, out);
     if (gemm_seconds == 0 || copy_seconds == 0)
         return false;
     out->flops = with_flops ? 2 * (double)(gemm.size * gemm.size * gemm.size) / gemm_seconds : 0;

@@ -14,13 +14,22 @@ int bench_command(char **arguments);
 
 /* `--name value` or `--name=value`, or a bare `--name` if it has a flag. */
 typedef struct option {
-    const char *name;
+    const char *usage; /* its name, and after a space what stands for its value */
+    const char *help;
     const char **value;
     bool *flag;
 } option;
 
-/* These end the program with a message on bad usage. Lists end with a null name. */
-void parse_options(char **arguments, const option *options);
+#define DEVICE_OPTIONS(backend, tier)                                                              \
+    {"--backend NAME", "a device such as cpu or cuda:1; default: MOE_BACKEND, else the best",      \
+     backend},                                                                                     \
+    {                                                                                              \
+        "--tier NAME", "the best kernel tier to use; default: MOE_KERNELS, else the best", tier    \
+    }
+
+/* These end the program with a message on bad usage. Lists end with a null name. This one returns
+ * false if it was asked for help, and has printed `about` and the options. */
+bool parse_options(char **arguments, const char *about, const option *options);
 int parse_choice(const char *name, const char *value, const char *const *choices);
 int64_t parse_count(const char *name, const char *value, int64_t otherwise);
 _Noreturn void usage_error(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -28,12 +28,16 @@ static bool describe(const char *name, moe_device_info *info)
     return status == MOE_OK;
 }
 
-/* With --targets it prints only "device tiers" lines, for scripts. */
 int info_command(char **arguments)
 {
     bool targets = false;
     moe_device_info info;
-    parse_options(arguments, (const option[]){{"--targets", NULL, &targets}, {0}});
+    const option options[] = {{"--targets",
+                               "prints only a line for each device, with its tiers, for scripts",
+                               .flag = &targets},
+                              {0}};
+    if (!parse_options(arguments, "moe info lists the backends and their devices.", options))
+        return EXIT_SUCCESS;
     if (!targets)
         printf("libmoe %s\n", moe_version_get());
     for (int32_t b = 0; b < moe_backend_count(); b++) {

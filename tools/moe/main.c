@@ -6,16 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-static const char usage[] =
-    "usage: moe info [--targets]\n"
-    "       moe check [--backend B] [--tier T] [--fusion all|no-epilogue|nothing]\n"
-    "                 [--filter TEXT,...] [--size small|normal|large] [--verbose] [--if-present]\n"
-    "                 [--random COUNT] [--seed FIRST]\n"
-    "       moe bench [--backend B] [--tier T] [--model NAME] [--tokens T]\n"
-    "                 [--hidden H] [--intermediate I] [--experts E] [--top-k K]\n"
-    "                 [--dtype bf16|fp32|fp16|fp64] [--op layer|experts|route|combine]\n"
-    "                 [--weights mxfp4|fp8] [--forward] [--json] [--list]\n"
-    "       moe --help | --version\n";
+static const char usage[] = "usage: moe info|check|bench [option...]\n"
+                            "       moe [COMMAND] --help\n"
+                            "       moe --version\n";
 
 void usage_error(const char *format, ...)
 {
@@ -28,16 +21,27 @@ void usage_error(const char *format, ...)
     exit(EXIT_USAGE);
 }
 
-void parse_options(char **arguments, const option *options)
+static bool is_help(const char *word)
+{
+    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+}
+
+bool parse_options(char **arguments, const char *about, const option *options)
 {
     for (; *arguments; arguments++) {
         const char *word = *arguments;
         const size_t length = strcspn(word, "=");
         const option *known = options;
-        while (known->name &&
-               (strlen(known->name) != length || strncmp(known->name, word, length) != 0))
+        if (is_help(word)) {
+            printf("%s\n", about);
+            for (; known->usage; known++)
+                printf("  %-18s %s\n", known->usage, known->help);
+            return false;
+        }
+        while (known->usage &&
+               (strcspn(known->usage, " ") != length || strncmp(known->usage, word, length) != 0))
             known++;
-        if (!known->name || (known->flag && word[length]))
+        if (!known->usage || (known->flag && word[length]))
             usage_error("unknown option %s", word);
         if (known->flag)
             *known->flag = true;
@@ -46,6 +50,7 @@ void parse_options(char **arguments, const option *options)
         if (!*arguments)
             usage_error("%s needs a value", word);
     }
+    return true;
 }
 
 int parse_choice(const char *name, const char *value, const char *const *choices)
@@ -71,21 +76,34 @@ int64_t parse_count(const char *name, const char *value, int64_t otherwise)
     return count;
 }
 
-int main(int argc, char **argv)
+static int run_command(char **arguments)
 {
-    if (argc < 2) {
+    static const char *const names[] = {"info", "check", "bench", NULL};
+    static int (*const commands[])(char **) = {info_command, check_command, bench_command};
+    if (!*arguments) {
         fputs(usage, stderr);
         return EXIT_USAGE;
     }
-    if (strcmp(argv[argc - 1], "--help") == 0 || strcmp(argv[argc - 1], "-h") == 0) {
+    if (is_help(*arguments)) {
         fputs(usage, stdout);
+        for (int i = 0; names[i]; i++) {
+            putchar('\n');
+            commands[i](arguments);
+        }
         return EXIT_SUCCESS;
     }
-    if (strcmp(argv[1], "--version") == 0) {
+    if (strcmp(*arguments, "--version") == 0) {
         printf("moe %s\n", moe_version_get());
         return EXIT_SUCCESS;
     }
-    static const char *const names[] = {"info", "check", "bench", NULL};
-    static int (*const commands[])(char **) = {info_command, check_command, bench_command};
-    return commands[parse_choice("the command", argv[1], names)](argv + 2);
+    return commands[parse_choice("the command", *arguments, names)](arguments + 1);
+}
+
+int main(int argc, char **argv)
+{
+    const int status = run_command(argv + (argc > 0));
+    if (fflush(stdout) == 0 && !ferror(stdout))
+        return status;
+    perror("moe: cannot write the output");
+    return EXIT_FAILURE;
 }

@@ -13,15 +13,40 @@ static double mebibytes(int64_t bytes)
     return (double)bytes / (1 << 20);
 }
 
+static bool was_busy(const report *r)
+{
+    return r->measured.was_busy || r->ceiling.was_busy;
+}
+
+static const char busy_warning[] =
+    "Warning: the processors were busy, so these times are unreliable and no shares are given.\n";
+
+/* A rate far above its ceiling was not limited by it, as when the operands fit in a cache. */
+static void print_share(const report *r, double rate, double ceiling)
+{
+    if (!was_busy(r))
+        printf(rate > 1.5 * ceiling ? " (over)" : " (%3.0f%%)", 100 * rate / ceiling);
+}
+
 static void print_speed(const report *r, int d)
 {
     const timing *t = &r->measured.direction[d];
     printf("%-9s %10.3f ms", directions[d], 1e3 * t->seconds);
-    if (r->flops[d] > 0)
-        printf("  %8.3f TFLOP/s (%3.0f%%)", 1e-12 * r->flops[d] / t->seconds,
-               100 * r->flops[d] / t->seconds / r->ceiling.flops);
-    printf("  %7.1f GB/s (%3.0f%%)  workspace %.1f MiB\n", 1e-9 * r->bytes[d] / t->seconds,
-           100 * r->bytes[d] / t->seconds / r->ceiling.bytes, mebibytes(t->workspace));
+    if (r->flops[d] > 0) {
+        printf("  %8.4g TFLOP/s", 1e-12 * r->flops[d] / t->seconds);
+        print_share(r, r->flops[d] / t->seconds, r->ceiling.flops);
+    }
+    printf("  %7.4g GB/s", 1e-9 * r->bytes[d] / t->seconds);
+    print_share(r, r->bytes[d] / t->seconds, r->ceiling.bytes);
+    printf("  workspace %.1f MiB\n", mebibytes(t->workspace));
+}
+
+static void print_ceilings(const report *r)
+{
+    printf("Shares are of libmoe's own ");
+    if (r->ceiling.flops > 0)
+        printf("dense GEMM (%.4g TFLOP/s) and ", 1e-12 * r->ceiling.flops);
+    printf("copy (%.4g GB/s) here.\n", 1e-9 * r->ceiling.bytes);
 }
 
 static void print_load(const report *r)
@@ -42,6 +67,8 @@ void print_report(const report *r)
     const int ran = m->direction[1].seconds > 0 ? 2 : 1;
     printf("%s:%d (%s), tiers %s\n", r->device.backend, r->device.index, r->device.name,
            r->device.tiers);
+    if (r->threads)
+        printf("%d threads; ", r->threads);
     printf("%s %s in %s", r->model, r->operation, suite_dtype_name(r->dtype));
     if (r->weights)
         printf(", with %s weights", r->weights);
@@ -50,10 +77,12 @@ void print_report(const report *r)
            r->shape.top_k);
     for (int d = 0; d < ran; d++)
         print_speed(r, d);
-    printf("Shares are of libmoe's own ");
-    if (r->ceiling.flops > 0)
-        printf("dense GEMM (%.3f TFLOP/s) and ", 1e-12 * r->ceiling.flops);
-    printf("copy (%.1f GB/s) here.\n", 1e-9 * r->ceiling.bytes);
+    if (was_busy(r))
+        fputs(busy_warning, stdout);
+    else
+        print_ceilings(r);
+    if (r->is_cold)
+        printf("The caches were emptied before each call, so weights came from memory.\n");
     if (m->saved)
         printf("Kept for backward: %.1f MiB.\n", mebibytes(m->saved));
 
@@ -118,6 +147,8 @@ void print_json(const report *r)
            "\"top_k\": %d, ",
            (long long)r->shape.tokens, (long long)r->shape.hidden, (long long)r->shape.width,
            (long long)r->shape.experts, r->shape.top_k);
+    printf("\"threads\": %d, \"cold\": %s, \"busy\": %s, ", r->threads,
+           r->is_cold ? "true" : "false", was_busy(r) ? "true" : "false");
     for (int d = 0; d < 2; d++)
         print_json_direction(r, d);
     printf(

@@ -1,5 +1,6 @@
 /* Timing the calls of a case. Each is made once to warm up, then in batches between two waits on
- * the host's clock, and last a few times with a wait after every kernel. */
+ * the host's clock, and last a few times with a wait after every kernel. A call whose weights
+ * must come from memory is timed alone, after an eviction. */
 #include "bench.h"
 
 #include <math.h>
@@ -12,6 +13,7 @@ static const double batch_seconds = 0.003; /* long enough to hide the wait at it
 static const double budget_seconds = 1.5;
 
 typedef struct timer {
+    conditions under;
     measurement *out;
     check *c;
     timing *current; /* null between two calls' timings */
@@ -22,6 +24,8 @@ typedef struct timer {
     int traced_calls;
     double first_start;
     double start;
+    double overhead; /* of the lap that is running, which is not the call's */
+    processor_time first_processor_time;
 } timer;
 
 static void show_progress(const char *name, const char *activity)
@@ -37,6 +41,25 @@ static double lap(timer *t)
     check_status(t->c, "moe_device_synchronize", moe_device_synchronize(t->c->device, NULL));
     t->start = suite_seconds();
     return t->start - previous;
+}
+
+static void evict_weights(timer *t)
+{
+    if (t->under.cold)
+        check_status(t->c, "the eviction", evict(t->under.cold));
+}
+
+/* On a GPU a wait takes as long as a short call. So there the call queues behind a second eviction,
+ * and the time of the first is taken off. */
+static void start_sample(timer *t)
+{
+    if (!t->under.cold)
+        return;
+    evict_weights(t);
+    const double seconds = lap(t);
+    t->overhead = t->under.is_gpu ? seconds : 0;
+    if (t->under.is_gpu)
+        evict_weights(t);
 }
 
 static void time_kernel(void *user, const char *step, const char *kernel)
@@ -63,11 +86,11 @@ static bool take_sample(timer *t)
 {
     if (++t->calls < t->batch)
         return false;
-    const double seconds = lap(t) / (double)t->calls;
+    const double seconds = fmax(lap(t) - t->overhead, 1e-9) / (double)t->calls;
     if (t->batch)
         t->samples[t->sample_count++] = seconds;
     else
-        t->batch = (int64_t)ceil(batch_seconds / seconds);
+        t->batch = t->under.cold ? 1 : (int64_t)ceil(batch_seconds / seconds);
     t->calls = 0;
     return t->sample_count == MOST_SAMPLES ||
            (t->sample_count >= FEWEST_SAMPLES && t->start - t->first_start > budget_seconds);
@@ -78,24 +101,29 @@ static bool repeat(void *user, check *c, bool backward)
     timer *t = user;
     if (!t->current) {
         show_progress(c->name, backward ? "timing backward" : "timing forward");
-        *t = (timer){.out = t->out, .c = c, .current = &t->out->direction[backward]};
+        *t = (timer){t->under, t->out, c, &t->out->direction[backward]};
+        t->first_processor_time = processor_time_so_far();
         t->current->workspace = c->sizes.workspace;
         t->first_start = t->start = suite_seconds();
         if (!backward)
             t->out->saved = c->sizes.saved;
         return true;
     }
-    if (t->traced_calls == 0 && !take_sample(t))
+    if (t->traced_calls == 0 && !take_sample(t)) {
+        start_sample(t);
         return true;
+    }
     if (t->traced_calls++ < TRACED_CALLS) {
         c->context.trace = time_kernel;
         c->context.trace_user = t;
         t->current->kernel_count = 0;
+        evict_weights(t);
         lap(t);
         return true;
     }
     qsort(t->samples, (size_t)t->sample_count, sizeof(double), compare_doubles);
     t->current->seconds = t->samples[t->sample_count / 2];
+    t->out->was_busy |= was_busy_since(t->first_processor_time);
     t->current = NULL;
     c->context.trace = NULL;
     show_progress(c->name, "comparing with the oracle");
@@ -128,12 +156,13 @@ static void note_load(void *user, ref_matrix counts)
     }
 }
 
-bool measure_case(moe_device *device, moe_dtype dtype, void (*run)(check *c, const void *row),
-                  const void *row, measurement *out)
+bool measure_case(conditions under, void (*run)(check *c, const void *row), const void *row,
+                  measurement *out)
 {
-    timer t = {.out = out};
+    timer t = {under, out};
     const check_observer observer = {repeat, note_result, note_load, &t};
-    check c = {.device = device, .observer = &observer, .dtype = dtype};
+    check c = {.device = under.device, .observer = &observer, .dtype = under.dtype};
+    c.context.threads = under.threads;
     *out = (measurement){0};
     snprintf(c.name, sizeof c.name, "%s", ((const case_head *)row)->name);
     show_progress(c.name, "drawing inputs");

@@ -1,5 +1,5 @@
 /* Routing and its backward, a token at a time. The choice is a scan in id order that keeps the best
- * so far in a sorted list, and passes over whole vectors that cannot enter it. */
+ * so far, and passes over whole vectors that cannot join them. */
 #ifndef MOE_CPU_KERNELS_ROUTE_H
 #define MOE_CPU_KERNELS_ROUTE_H
 
@@ -7,9 +7,13 @@
 
 #include <stdlib.h>
 
+/* Up to this many are kept in a sorted list. More form a heap with the worst at its root, as each
+ * newcomer may have to move the whole of a list. */
+enum { LONGEST_SORTED = 16 };
+
 typedef struct best_list {
     const moe_real *keys;
-    int32_t *ids; /* best first */
+    int32_t *ids;
     int64_t count;
     int64_t room;
 } best_list;
@@ -34,23 +38,64 @@ INLINE int any_displaces(const moe_real *keys, moe_real worst)
     return any;
 }
 
+INLINE int is_worse(const best_list *best, int32_t a, int32_t b)
+{
+    return moe_ranks_before(best->keys[b], b, best->keys[a], a);
+}
+
+/* Puts `id` in place of the root of a heap of `count`. */
+static void sift_down(const best_list *best, int64_t count, int32_t id)
+{
+    int32_t *ids = best->ids;
+    int64_t place = 0;
+    for (int64_t child = 1; child < count; place = child, child = 2 * child + 1) {
+        child += child + 1 < count && is_worse(best, ids[child + 1], ids[child]);
+        if (!is_worse(best, ids[child], id))
+            break;
+        ids[place] = ids[child];
+    }
+    ids[place] = id;
+}
+
+/* Drops the worst if there is no room. */
+INLINE void insert(best_list *best, int32_t id)
+{
+    int32_t *ids = best->ids;
+    const int is_heap = best->room > LONGEST_SORTED;
+    if (is_heap && best->count == best->room) {
+        sift_down(best, best->count, id);
+        return;
+    }
+    best->count += best->count < best->room;
+    int64_t place = best->count - 1;
+    for (; is_heap && place > 0 && is_worse(best, id, ids[(place - 1) / 2]);
+         place = (place - 1) / 2)
+        ids[place] = ids[(place - 1) / 2];
+    for (; !is_heap && place > 0 && displaces(best->keys[id], best->keys[ids[place - 1]]); place--)
+        ids[place] = ids[place - 1];
+    ids[place] = id;
+}
+
 static void offer(best_list *best, int64_t begin, int64_t end)
 {
     const moe_real *keys = best->keys;
-    int32_t *ids = best->ids;
+    const int32_t *worst = best->ids + (best->room > LONGEST_SORTED ? 0 : best->room - 1);
     for (int64_t first = begin; first < end; first += LANES) {
         if (best->count == best->room && first + LANES <= end &&
-            !any_displaces(keys + first, keys[ids[best->room - 1]]))
+            !any_displaces(keys + first, keys[*worst]))
             continue;
-        for (int64_t id = first; id < host_min(first + LANES, end); id++) {
-            if (best->count == best->room && !displaces(keys[id], keys[ids[best->room - 1]]))
-                continue;
-            best->count += best->count < best->room;
-            int64_t place = best->count - 1;
-            for (; place > 0 && displaces(keys[id], keys[ids[place - 1]]); place--)
-                ids[place] = ids[place - 1];
-            ids[place] = (int32_t)id;
-        }
+        for (int64_t id = first; id < host_min(first + LANES, end); id++)
+            if (best->count < best->room || displaces(keys[id], keys[*worst]))
+                insert(best, (int32_t)id);
+    }
+}
+
+static void sort_best_first(const best_list *best)
+{
+    for (int64_t last = best->count - 1; best->room > LONGEST_SORTED && last > 0; last--) {
+        const int32_t id = best->ids[last];
+        best->ids[last] = best->ids[0];
+        sift_down(best, last, id);
     }
 }
 
@@ -94,6 +139,8 @@ static void choose_experts(const moe_route_desc *desc, const token_state *token,
         offer(&best, 0, token->experts);
     if (desc->order == MOE_ORDER_ID)
         qsort(best.ids, (size_t)best.count, sizeof *best.ids, by_id);
+    else
+        sort_best_first(&best);
     for (int64_t j = 0; j < best.count; j++)
         host_set(&desc->ids, t, j, best.ids[j]);
 }
