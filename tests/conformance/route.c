@@ -26,7 +26,7 @@ static const route_case cases[] = {
     {{"given-as-scored", ALL, SMALL}, {37, 9, 3}, {AS_SCORED}, .given_ids = true},
     {{"given-many", COMMON, SMALL}, {9, 5, 70}, {SIGMOID}, .given_ids = true},
     {{"ties", COMMON, SMALL}, {19, 130, 9}, .step = 2},
-    {{"many-ties", COMMON, SMALL}, {5, 130, 41}, .step = 2},
+    {{"many-ties", COMMON, SMALL}, {5, 150, 71}, .step = 2},
     {{"live", ALL, SMALL}, {37, 16, 4}, .live = 21},
     {{"none-live", COMMON, SMALL}, {5, 16, 4}, {AS_SCORED}, .live = -1},
     {{"no-tokens", COMMON, SMALL}, {0, 16, 4}},

@@ -147,8 +147,8 @@ def test_routing_on_the_cpu_is_not_quadratic():
         )
         return min(timer.repeat(5, 1))
 
-    # A sorted list takes 32 times as long, and a heap 2.
-    assert seconds(60000, 1024) < 10 * seconds(60000, 32)
+    # A sorted list takes 16 times as long, and a heap 2.
+    assert seconds(60000, 1024) < 6 * seconds(60000, 65)
     # Here they take 1000 times as long, and 50.
     few, many = (seconds(2 * n, 2, groups=n, keep_groups=n // 2) for n in (1000, 32000))
     assert many < 250 * few

@@ -9,7 +9,7 @@
 
 /* Up to this many are kept in a sorted list. More form a heap with the worst at its root, as each
  * newcomer may have to move the whole of a list. */
-enum { LONGEST_SORTED = 16 };
+enum { LONGEST_SORTED = 64 };
 
 typedef struct best_list {
     const moe_real *keys;
