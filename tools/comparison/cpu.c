@@ -1,4 +1,4 @@
-/* The processor's two ceilings, for compare_cpu.py, which builds this with -march=native. */
+/* The processor's two ceilings, for cpu.py, which builds this with -march=native. */
 #include <stdint.h>
 
 #if defined(__AVX512F__)

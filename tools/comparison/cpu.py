@@ -1,4 +1,3 @@
-#!/usr/bin/env python3
 """Times libmoe on the CPU, in turns with transformers and with the processor's ceilings.
 
 Prints the CPU tables of docs/performance.md, which gives the method.
@@ -17,12 +16,13 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from comparison.quantised import mxfp4
 from torch import Tensor
 from transformers import Qwen3MoeConfig
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import libmoe
+
+from .quantised import mxfp4
 
 HIDDEN, WIDTH, LAYERS = 2048, 768, 8
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -44,7 +44,7 @@ def load_ceilings() -> ctypes.CDLL:
 
 def random_stack(experts: int, outputs: int, inputs: int, dtype: torch.dtype) -> Tensor:
     """Each expert is another window on one random sequence, which is much quicker to draw."""
-    values = (torch.randn(outputs * inputs + experts) * inputs**-0.5).to(dtype)
+    values: Tensor = (torch.randn(outputs * inputs + experts) * inputs**-0.5).to(dtype)
     return values.as_strided((experts, outputs, inputs), (1, inputs, 1)).contiguous()
 
 
@@ -71,7 +71,8 @@ class Experts:
         if name == "libmoe":
             return libmoe.experts(x, ids, weights, self.gate_up, self.down)
         self.config._experts_implementation = name
-        return self.module(x, ids, weights)
+        y: Tensor = self.module(x, ids, weights)
+        return y
 
     @torch.no_grad()
     def infer(self, name: str, x: Tensor, ids: Tensor, weights: Tensor) -> list[Tensor]:
@@ -184,8 +185,8 @@ def decode_table(options: argparse.Namespace) -> None:
     for layout in ("[E,out,in]", "[E,in,out]"):
         batch = experts.batch(1)
         check(experts.infer("libmoe", *batch), experts.infer("grouped_mm", *batch))
-        calls = (partial(decode, name) for name in (*PEERS, "libmoe"))
-        runs = (partial(repeat, call) for call in (*calls, read))
+        runs = [partial(repeat, partial(decode, name)) for name in (*PEERS, "libmoe")]
+        runs.append(partial(repeat, read))
         *times, floor = (t / LAYERS for t in in_turns(2 * options.rounds + 1, *runs))
         reading = f"{floor * 1e3:.2f} ms, {(megabytes << 20) / floor / 1e9:.0f} GB/s"
         print_row(layout, *(f"{t * 1e3:.2f} ms" for t in times), reading, f"{floor / times[2]:.0%}")
@@ -215,7 +216,7 @@ def quantised_table(options: argparse.Namespace) -> None:
     print_row("", *(f"{t * 1e3:.2f} ms" for t in times), f"{times[0] / times[1]:.2f}")
 
 
-def main() -> None:
+def main(arguments: list[str]) -> None:
     global is_single_threaded
     tables = {
         "train": train_table,
@@ -223,14 +224,14 @@ def main() -> None:
         "decode": decode_table,
         "quantised": quantised_table,
     }
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("tools/compare cpu", description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES), help="to train")
     parser.add_argument("--tokens", nargs="+", type=int, default=[512, 2048], help="to train")
     parser.add_argument("--no-loop", action="store_true", help="skip training transformers' loop")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     torch.manual_seed(0)
     torch.set_num_threads(options.threads)
     is_single_threaded = options.threads == 1
@@ -239,7 +240,3 @@ def main() -> None:
     print(f"PyTorch {torch.__version__}")
     for table in options.tables:
         tables[table](options)
-
-
-if __name__ == "__main__":
-    main()

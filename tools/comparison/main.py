@@ -1,7 +1,9 @@
 """The command line."""
 
 import argparse
+import importlib
 import json
+import sys
 from pathlib import Path
 
 import torch
@@ -34,7 +36,8 @@ TABLES = {
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "tools/compare",
-        description="Times libmoe on a GPU beside its peers, and prints Markdown tables.",
+        description="Times libmoe on a GPU beside its peers, and prints Markdown tables.\n"
+        "`tools/compare cpu` does so on the CPU, and `tools/compare model` times whole steps.",
         epilog="\n".join(f"  {name:10}{table.__doc__}" for name, (table, _) in TABLES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
@@ -55,6 +58,9 @@ def parse() -> argparse.Namespace:
 
 
 def main() -> None:
+    if sys.argv[1:2] in (["cpu"], ["model"]):  # imported only now, as one needs PEFT
+        importlib.import_module(f"{__package__}.{sys.argv[1]}").main(sys.argv[2:])
+        return
     options = parse()
     torch.manual_seed(0)
     # Waking autograd's own thread can take longer than a short backward does on the GPU.

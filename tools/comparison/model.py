@@ -87,14 +87,14 @@ class Step:
         return [self.loss.item(), *times, self.peak]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser("tools/compare model", description=__doc__)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--length", type=int, default=2048)
     parser.add_argument("--steps", type=int, default=15)
     parser.add_argument("--lora", type=int, metavar="RANK")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     print(f"first libmoe call: {first_call_ms():.0f} ms")
     print(libmoe.describe("cuda"))
 
@@ -125,7 +125,3 @@ def main() -> None:
         print(f"{name:14}{loss:8.4f}{times[0]:>22}{times[1]:>22}{peak:10.2f}")
         if not abs(loss - want) <= 1e-3 * want:
             raise SystemExit(f"{name} gives another loss than the default")
-
-
-if __name__ == "__main__":
-    main()
