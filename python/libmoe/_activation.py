@@ -10,7 +10,7 @@ from ._tensors import restore, vectors
 
 
 class Activation(NamedTuple):
-    """f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset), or f(z) with no gate."""
+    """`f(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)`, or `f(z)` with no gate."""
 
     function: str = "silu"
     """f: "silu", "gelu", "gelu_tanh", "relu" or "relu2"."""
@@ -62,5 +62,5 @@ _activate = Operator(
 
 
 def activate(z: Tensor, activation: str | Activation = "swiglu") -> Tensor:
-    """From z [..., 2I], or [..., I] if there is no gate, to [..., I]."""
+    """Applies an activation to z [..., 2I], or [..., I] if it has no gate. Returns [..., I]."""
     return restore(_activate(_ActivationArgs(vectors("z", z), resolve(activation)))[0], z)

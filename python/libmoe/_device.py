@@ -127,6 +127,8 @@ def find(device: torch.device, operand: str) -> Device:
 
 
 class DeviceInfo(NamedTuple):
+    """What `describe` returns."""
+
     backend: str
     name: str
     tiers: tuple[str, ...]

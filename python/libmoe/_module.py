@@ -20,6 +20,8 @@ from ._shards import EXPERT_PARAMETERS, Share
 
 
 class MoEStatistics(NamedTuple):
+    """The auxiliary losses of one call of an `MoE`, and what its router chose."""
+
     balance_loss: Tensor
     z_loss: Tensor
     counts: Tensor
@@ -33,14 +35,15 @@ class MoE(nn.Module):
 
     The options are those of `libmoe.layer`, and:
 
-    bias, router_bias:   whether the experts' and the router's linear maps have a bias.
-    shared_intermediate: the width of the shared expert; `shared_gate` gives it a sigmoid gate.
-    selection_bias:      whether to keep a bias on the choice, which `update_bias` moves.
-    capacity_factor:     each expert keeps this many times an even share of the slots.
-    group:               a process group or an `ExpertParallel`. This rank then holds only its own
-                         experts, and a copy of everything else.
-    average_gradients:   with a group, makes every gradient that of the mean of its ranks' losses:
-                         the copies' are averaged in backward, and the experts' are divided.
+    - `bias`, `router_bias`: whether the experts' and the router's linear maps have a bias.
+    - `shared_intermediate`: the intermediate size of the shared expert, if there is to be one.
+      `shared_gate` gives it a sigmoid gate.
+    - `selection_bias`: whether to keep a bias on the choice of experts, which `update_bias` moves.
+    - `capacity_factor`: each expert keeps at most this many times an even share of the slots.
+    - `group`: a process group or an `ExpertParallel`. This rank then holds only its own experts,
+      and a copy of everything else.
+    - `average_gradients`: with a group, gives the gradients of the mean of its ranks' losses. The
+      copies' are averaged during backward, and the experts' are divided by the number of ranks.
     """
 
     selection_bias: Tensor | None

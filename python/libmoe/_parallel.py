@@ -30,10 +30,10 @@ class _Shapes(NamedTuple):
 class ExpertParallel:
     """A process group, with options for `experts` and `MoE` that every rank must give alike.
 
-    placement:     each expert's rank in the group. A rank stacks its own in the order of their ids.
-                   By default rank r holds the r-th equal run.
-    rows_per_peer: sends exactly this many rows to each rank and reads nothing on the host, so that
-                   a step never waits. One object then serves one shape and type of layer.
+    - `placement`: each expert's rank in the group. A rank stacks its own in the order of their ids.
+      By default the experts are divided equally among the ranks, in order.
+    - `rows_per_peer`: sends exactly this many rows to each rank and reads nothing on the host, so
+      that a step never waits. One object then serves one shape and type of layer.
     """
 
     dropped: Tensor | None = None
@@ -55,7 +55,7 @@ class ExpertParallel:
         self.group = group
         self._placement = None if placement is None else array("i", placement)
         self._rows_per_peer = rows_per_peer or 0
-        self._peers: dict[_Shapes, tuple[_C.Peers, Wire]] = {}
+        self._peers: dict[_Shapes, tuple[Any, Wire]] = {}
 
     def __deepcopy__(self, memo: object) -> ExpertParallel:
         return self  # a copy of a model talks to the same ranks

@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     offsets: Tensor
     """[E + 1]: the exclusive running sum of `counts`."""
     row_to_slot: Tensor
-    """[T*k], or [E*capacity] if padded; -1 where there is no row."""
+    """`[T*k]`, or `[E*capacity]` if padded; -1 where there is no row."""
     slot_to_row: Tensor
     """[T, k]; -1 for an absent or dropped slot."""
     dropped: Tensor | None = None
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
     padded: bool = False
 
     def tile_maps(self, block: int = 16, sizes: int = 5) -> tuple[Tensor, Tensor]:
-        """`tile_map` for block, 2*block, 4*block and so on, in one launch: a row for each size."""
+        """`tile_map` for `block`, twice that and so on, in one launch: a row for each size."""
         check_count("sizes", sizes)
         offsets, tiles = _tiles(_TableArgs(self.offsets, arrays_of(self), block, sizes))
         return offsets, tiles

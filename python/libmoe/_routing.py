@@ -132,10 +132,15 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Chooses k experts for each token of `logits` [..., E]. Returns weights and ids, [..., k].
 
-    `bias` [E] sways the choice and never the weight. With `groups`, only the best `keep_groups`
-    of that many equal runs of experts supply choices. Given `ids` replace the choice. Tokens past
-    `live_tokens`, a count on the device, get id -1 and weight 0. The weights are fp32 (fp64 for
-    fp64), unless `dtype` is the logits' type.
+    - `score`: the function that turns logits into scores.
+    - `renormalize`, `scale`: the chosen scores are divided by their sum, and multiplied by `scale`.
+    - `bias`: [E], added to the scores to choose the experts, but not to weight them.
+    - `groups`, `keep_groups`: divides the experts into equal groups, and chooses only from the best
+      `keep_groups` of them. `group_score` judges a group by its two best scores or by its best.
+    - `order`: lists a token's experts by falling score or by rising id.
+    - `ids`: uses these experts instead of choosing.
+    - `live_tokens`: a count on the device. Later tokens get id -1 and weight 0.
+    - `dtype`: may be the logits' type. By default the weights are fp32, or fp64 for fp64 logits.
     """
     is_plain = ids is None and live_tokens is None and not needs_dispatcher(logits)
     if is_plain and logits.ndim == 2 and not logits.requires_grad:

@@ -66,6 +66,8 @@ cd "$work/c"
 read -ra flags < <(pkg-config --cflags --libs moe)
 "${CC:-cc}" -std=c99 -pedantic-errors layer.c "${flags[@]}" -o shared
 LD_LIBRARY_PATH=$lib expect "$layer" "$PWD/shared"
+"${CC:-cc}" layer.c "${flags[@]}" -Wl,-rpath,"$(pkg-config --variable=libdir moe)" -o rpath
+expect "$layer" "$PWD/rpath"
 rm "$lib"/libmoe.so*
 read -ra flags < <(pkg-config --static --cflags --libs moe)
 "${CC:-cc}" layer.c "${flags[@]}" -o static
