@@ -137,6 +137,8 @@ static PyObject *run(PyObject *module, PyObject *const *given, Py_ssize_t count)
     c.context.flags = (uint32_t)PyLong_AsLong(given[FLAGS]);
     if (PyErr_Occurred() || !measure_sizes(&c))
         return NULL;
+    if (given[ALLOCATE] == Py_None)
+        return PyLong_FromLongLong(c.sizes.workspace);
 
     const field *f = given[SAVE] == Py_True ? marshal_find(c.function->args, "saved") : NULL;
     PyObject *saved =

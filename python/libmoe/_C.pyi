@@ -1,4 +1,5 @@
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
@@ -38,11 +39,14 @@ def run(
     stream: int,
     threads: int,
     flags: int,
-    allocate: Callable[[int], torch.Tensor],
+    allocate: Callable[[int], torch.Tensor] | None,
     save: bool,
     /,
-) -> torch.Tensor | None:
-    """Makes the call with a new workspace. With `save`, returns a new `saved` buffer."""
+) -> Any:
+    """Makes the call in a workspace from `allocate`. With `save`, returns a new `saved` buffer.
+
+    With no `allocate`, only returns the workspace's size.
+    """
 
 def route_options(entry: Entry, fields: Mapping[str, object], /) -> bytes:
     """The routing of `moe_route_forward`, and the types of its outputs."""

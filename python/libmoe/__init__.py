@@ -9,6 +9,7 @@ from ._device import DeviceInfo, describe, set_batch_invariant
 from ._experts import experts
 from ._layer import LayerRouting, SharedExpert, layer
 from ._module import MoE, MoEStatistics
+from ._own_buffers import workspace_size
 from ._parallel import ExpertParallel
 from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
@@ -49,5 +50,6 @@ __all__ = [
     "route",
     "set_batch_invariant",
     "update_bias",
+    "workspace_size",
     "z_loss",
 ]

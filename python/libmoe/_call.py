@@ -88,10 +88,12 @@ class Call(Generic[Args]):
             if path in names or ("parameters" in names and is_parameter(path))
         ]
 
-    def _allocate(self, args: Args, device: _device.Device) -> dict[str, Tensor]:
+    def allocate(self, args: Args, device: _device.Device, given: str = "") -> dict[str, Tensor]:
         empty: Callable[..., Tensor] = torch.empty if device.is_gpu else _cpu_pool.empty
         outputs = {}
         for name, (shape, dtype) in self.results(args).items():
+            if name == given:
+                continue
             if math.prod(shape) > _MANY_ELEMENTS:  # perhaps only because an argument is wrong
                 self._measure(args, device)
             outputs[name] = empty(*shape, dtype=dtype, device=device.device)
@@ -99,7 +101,7 @@ class Call(Generic[Args]):
 
     def forward(self, args: Args, save: bool) -> list[Tensor]:
         device = _device.find(args[0].device, self.schema.paths[0])
-        outputs = self._allocate(args, device)
+        outputs = self.allocate(args, device)
         flags = device.gemm_flags(args[0].dtype) if self.casts else 0
         try:
             saved = device.run(self.entry, args, outputs, None, flags, save)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -102,9 +102,24 @@ class Device:
     ) -> Tensor | None:
         stream, threads = self.stream_and_threads()
         allocate = self.allocate if self.is_gpu or save else self._borrow
-        return _C.run(
+        saved: Tensor | None = _C.run(
             entry, self.handle, args, outputs, grads, self.device,
             stream, threads, flags | Device.flags, allocate, save,
+        )  # fmt: skip
+        return saved
+
+    def run_in(
+        self,
+        allocate: Callable[[int], Tensor] | None,
+        entry: _C.Entry,
+        args: tuple[Any, ...],
+        outputs: Mapping[str, object],
+    ) -> Any:
+        """A forward call with GEMMs in the caller's workspace. With None, that workspace's size."""
+        flags = self.gemm_flags(args[0].dtype) | Device.flags
+        return _C.run(
+            entry, self.handle, args, outputs, None, self.device,
+            *self.stream_and_threads(), flags, allocate, False,
         )  # fmt: skip
 
     def gemm_flags(self, dtype: torch.dtype) -> int:

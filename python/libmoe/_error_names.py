@@ -15,6 +15,7 @@ _RULES = [
     (r"^(routing\.)?top_k$", "k"),
     (r"^routing\.given_ids$", "ids"),
     (r"^capacity\.rows$", "capacity"),
+    (r"^y$", "out"),
     (r"^shared_gate", "shared.gate"),
     (r"^(routing|capacity|experts)\.", ""),
     (r"^.*\.(d_weight|py_sum)$", "accumulate_into"),

@@ -10,6 +10,7 @@ from ._activation import Activation, resolve
 from ._arguments import check_tensor
 from ._call import Results
 from ._operator import Operator
+from ._own_buffers import run_with_buffers
 from ._parallel import ExpertParallel, Group, as_parallel, prepare_slots, run_in_parallel
 from ._plan import Capacity, Keep, make_capacity, within_capacity
 from ._tensors import indices, per_token, restore, vectors
@@ -105,6 +106,8 @@ def experts(
     live_tokens: Tensor | None = None,
     accumulate_into: tuple[OneOrTwo, Tensor] | None = None,
     group: Group | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
 ) -> Tensor:
     """The weighted sum of each token's experts: x [..., H] with ids and weights [..., k].
 
@@ -116,9 +119,16 @@ def experts(
 
     With `group`, a process group or an `ExpertParallel`, the ids count every rank's experts and the
     weights are this rank's own. Every rank must make the call, and its backward.
+
+    For inference without a group, `out` takes the result, and `workspace` is a contiguous tensor of
+    at least `workspace_size` bytes for the call's temporaries. With both, nothing is allocated.
     """
 
+    has_buffers = out is not None or workspace is not None
+
     def make_args() -> ExpertsArgs:
+        if has_buffers and group is not None:
+            raise ValueError("group: cannot be combined with out or workspace")
         return ExpertsArgs(
             vectors("x", x),
             per_token("ids", ids, x),
@@ -130,9 +140,12 @@ def experts(
             weight_on_input,
         )
 
-    if group is None:
+    if group is not None:
+        return restore(in_parallel(as_parallel(group), (down, x), make_args), x)
+    if not has_buffers:
         return restore(_experts(make_args())[0], x)
-    return restore(in_parallel(as_parallel(group), (down, x), make_args), x)
+    y = run_with_buffers(_experts, make_args(), x, out, workspace)[0]
+    return restore(y, x) if out is None else out
 
 
 def _check_sums(leaves: list[Any]) -> None:

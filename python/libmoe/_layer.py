@@ -11,6 +11,7 @@ from ._arguments import check_tensor
 from ._call import Results
 from ._experts import GateUp, Mlp, OneOrTwo, make_mlp
 from ._operator import Operator
+from ._own_buffers import run_with_buffers
 from ._plan import Capacity, Keep, make_capacity
 from ._routing import GroupScore, Order, Routing, Score, make_routing
 from ._tensors import indices, per_token, real_dtype, restore, vectors
@@ -98,6 +99,8 @@ class LayerOptions(TypedDict, total=False):
     capacity: int | None
     keep: Keep
     live_tokens: Tensor | None
+    out: Tensor | None
+    workspace: Tensor | None
 
 
 @overload
@@ -152,6 +155,8 @@ def layer(
     capacity: int | None = None,
     keep: Keep = "lowest_slot",
     live_tokens: Tensor | None = None,
+    out: Tensor | None = None,
+    workspace: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, LayerRouting]:
     """`route` on the fp32 logits x @ router.T + router_bias, then `experts`, plus `shared`.
 
@@ -190,8 +195,11 @@ def layer(
         weight_on_input,
         return_routing,
     )
-    outputs = _layer(args)
-    y = restore(outputs[0], x)
+    if out is None and workspace is None:
+        outputs = _layer(args)
+    else:
+        outputs = run_with_buffers(_layer, args, x, out, workspace)
+    y = restore(outputs[0], x) if out is None else out
     if not return_routing:
         return y
     logits, chosen, weights = [restore(output, x) for output in outputs[1:4]]

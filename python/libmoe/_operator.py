@@ -66,7 +66,7 @@ class Operator(Call[Args]):
         # Calls with one such input are spared the cost of flattening.
         if (len(self.trainable) > 1 or args[0].requires_grad) and torch.is_grad_enabled():
             leaves = self.schema.flatten(args)
-            if self._wants_gradient(leaves):
+            if self.wants_gradient(leaves):
                 return self._record(args, leaves, dispatched=False, save=False)
         return self.forward(args, False)
 
@@ -74,7 +74,7 @@ class Operator(Call[Args]):
         outputs: Sequence[Tensor] = self.op(*self.schema.to_arguments(leaves), save)
         return outputs
 
-    def _wants_gradient(self, leaves: Sequence[Any]) -> bool:
+    def wants_gradient(self, leaves: Sequence[Any]) -> bool:
         return any(getattr(leaves[i], "requires_grad", False) for i in self.trainable)
 
     def _record(
@@ -112,7 +112,7 @@ class Operator(Call[Args]):
         return [torch.empty_like(leaves[i]) for i in leaves[-1]]
 
     def _autograd_kernel(self, *leaves: Any) -> Sequence[Tensor]:
-        if torch.is_grad_enabled() and self._wants_gradient(leaves):
+        if torch.is_grad_enabled() and self.wants_gradient(leaves):
             args = self.schema.unflatten(iter(leaves))
             return list(self._record(args, leaves[:-1], dispatched=True, save=leaves[-1]))
         return self.below_autograd(*leaves)
