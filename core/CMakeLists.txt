@@ -3,7 +3,7 @@ add_library(moe_core OBJECT
   ops/activation.c ops/combine.c ops/compat.c ops/dispatch.c ops/experts.c ops/gemm.c
   ops/input_weight.c ops/layer.c ops/losses.c ops/mlp.c ops/plan.c ops/route.c ops/router.c
   parallel/exchange.c parallel/peers.c parallel/send_return.c parallel/transport.c
-  quant/dequantise.c
+  quant/dequantise.c quant/weight.c
   runtime/aliasing.c runtime/call.c runtime/check.c runtime/device.c runtime/error.c
   runtime/kernels.c runtime/launch.c runtime/memory.c runtime/passes.c runtime/registry.c runtime/settings.c
   runtime/slots.c runtime/staging.c runtime/structs.c runtime/text.c runtime/workspace.c)

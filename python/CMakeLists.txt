@@ -2,10 +2,17 @@
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 
 set(package ${PROJECT_BINARY_DIR}/python/libmoe)
+# At configure time, so that clang-tidy finds the result before anything is built.
+file(GLOB headers ${PROJECT_SOURCE_DIR}/include/moe/*.h)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS extension/from_headers.py ${headers})
+execute_process(COMMAND ${Python_EXECUTABLE} ${CMAKE_CURRENT_SOURCE_DIR}/extension/from_headers.py
+  ${CMAKE_CURRENT_BINARY_DIR}/from_headers.h ${headers} COMMAND_ERROR_IS_FATAL ANY)
+
 add_library(moe_python MODULE
   extension/layouts.c extension/marshal.c extension/module.c extension/parallel.c
   extension/pool.c extension/route.c extension/tensor.c)
 moe_target_defaults(moe_python)
+target_include_directories(moe_python PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(moe_python PRIVATE moe Python::Module)
 target_compile_definitions(moe_python PRIVATE Py_LIMITED_API=0x030A0000)
 set_target_properties(moe_python PROPERTIES

@@ -1,5 +1,6 @@
 /* The CPU driver's vtable: each kernel slot runs the best tier's kernel that takes its descriptor.
  */
+#include "backends/common/formats/traits.h"
 #include "backends/cpu/device.h"
 
 #include <stdio.h>
@@ -49,8 +50,9 @@ static moe_dtype storage_of(moe_op op, const void *desc)
 static const cpu_kernel *choose(const cpu_device *device, moe_op op, const moe_desc *desc,
                                 int64_t *scratch)
 {
-    const uint32_t known_extras = 2 * MOE_EXTRA_NORMALIZED - 1;
-    if (op < 0 || op >= MOE_OP_COUNT || desc->extras & ~known_extras)
+    const uint32_t known_extras = 2 * MOE_EXTRA_ENCODING - 1;
+    if (op < 0 || op >= MOE_OP_COUNT || desc->extras & ~known_extras ||
+        !moe_knows_formats(op, desc))
         return NULL;
     const moe_dtype storage = storage_of(op, desc);
     for (const cpu_kernels *const *kernels = device->kernels; *kernels; kernels++) {

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backends/common/formats/traits.h"
 #include "backends/gpu/gemm/gemm_table.h"
 #include "backends/gpu/slots.h"
 
@@ -189,7 +190,8 @@ const char *kernel_for(moe_op op)
 int32_t query(void *opened, moe_op op, const moe_desc *desc, moe_answer *answer)
 {
     const Device &device = *static_cast<Device *>(opened);
-    if (desc->extras & ~(known_extras | MOE_EXTRA_QUANTIZED))
+    if (desc->extras & ~(known_extras | MOE_EXTRA_QUANTIZED | MOE_EXTRA_ENCODING) ||
+        !moe_knows_formats(op, desc))
         return 0;
     if (op == MOE_OP_ROW_GEMM)
         return query_row_gemm(device, as<moe_row_gemm_desc>(desc), answer);

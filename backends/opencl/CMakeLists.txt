@@ -8,11 +8,11 @@ if(NOT OpenCL_FOUND)
 endif()
 find_package(Threads REQUIRED)
 
-file(GLOB kernels CONFIGURE_DEPENDS kernels/*)
+file(GLOB kernels CONFIGURE_DEPENDS kernels/* ../common/formats/*)
 add_custom_command(OUTPUT sources.c
   COMMAND ${CMAKE_COMMAND} -DROOT=${PROJECT_SOURCE_DIR} -DOUTPUT=sources.c
     -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
-  DEPENDS embed.cmake ${kernels} shared.h ../common/factor.h ../common/formats.h ../common/maths.h VERBATIM)
+  DEPENDS embed.cmake ${kernels} shared.h ../common/factor.h ../common/maths.h VERBATIM)
 
 moe_add_driver(opencl
   device.c driver.c gemm.c job.c plan.c programs.c routing.c rows.c ${CMAKE_CURRENT_BINARY_DIR}/sources.c)

@@ -1,10 +1,12 @@
 /* The vtable. */
+#include "backends/common/formats/traits.h"
 #include "backends/opencl/slots.h"
 
 /* No epilogue is fused, and core adds up the halves of a weight that is joined along K. */
 enum {
     KNOWN_EXTRAS = MOE_EXTRA_PLACES | MOE_EXTRA_BIAS | MOE_EXTRA_ADDEND | MOE_EXTRA_SCALE |
-                   MOE_EXTRA_JOIN_OUT | MOE_EXTRA_IDS | MOE_EXTRA_QUANTIZED | MOE_EXTRA_NORMALIZED
+                   MOE_EXTRA_JOIN_OUT | MOE_EXTRA_IDS | MOE_EXTRA_QUANTIZED | MOE_EXTRA_ENCODING |
+                   MOE_EXTRA_NORMALIZED
 };
 
 #define REHEARSE(op, slot, name, descriptor)                                                       \
@@ -16,7 +18,7 @@ enum {
 static int32_t query(void *opened, moe_op op, const moe_desc *desc, moe_answer *answer)
 {
     job j = {.device = opened};
-    if (desc->extras & ~(uint32_t)KNOWN_EXTRAS)
+    if (desc->extras & ~(uint32_t)KNOWN_EXTRAS || !moe_knows_formats(op, desc))
         return 0;
     switch (op) {
         MOE_EACH_SLOT(REHEARSE)

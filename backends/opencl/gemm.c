@@ -1,4 +1,5 @@
 /* The two GEMMs: the choice of a kernel and of its tile. */
+#include "backends/common/formats/traits.h"
 #include "backends/opencl/slots.h"
 
 /* A decoding kernel reads the weight again for each row, so it is for experts with about one. */
@@ -30,21 +31,29 @@ static bool is_gemv(const moe_row_gemm_desc *desc)
            desc->map.rows <= lesser(MOE_MAX_IDS, GEMV_ROWS * (int64_t)desc->map.experts);
 }
 
+static variant quantised_program(moe_dtype dtype, const moe_scaling *scaling,
+                                 const moe_encoding *encoding)
+{
+    return (variant){"quantised", dtype, 0, encoding->format, scaling->scales.dtype};
+}
+
 /* The product with one weight, which makes the columns from `first` on. */
 static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor *weight,
-                        const moe_tensor *biases, const moe_scaling *scaling, int64_t first)
+                        const moe_tensor *biases, const moe_scaling *scaling,
+                        const moe_encoding *given, int64_t first)
 {
     const moe_row_map *map = &desc->map;
     const int64_t width = weight->shape[1];
     const moe_tensor addend = moe_columns(desc->addend, first, width);
     const moe_tensor out = moe_columns(desc->out, first, width);
     const bool along_depth = weight->stride[2] == 1 || weight->stride[1] != 1;
-    variant program = {"gemv", desc->in.dtype, 0};
+    variant program = {.source = "gemv", .storage = desc->in.dtype};
     const char *name = along_depth ? "gemv_along" : "gemv_across";
     int64_t groups = map->rows * moe_divide_up(width, along_depth ? ALONG_COLUMNS : ACROSS_COLUMNS);
     const bool is_quantised = desc->head.extras & MOE_EXTRA_QUANTIZED;
+    const moe_encoding *encoding = moe_encoding_of(&desc->head, weight, given);
     if (is_quantised) {
-        program.source = "quantised";
+        program = quantised_program(desc->in.dtype, scaling, encoding);
         name = "quant_gemv";
     } else if (!is_gemv(desc)) {
         name = program.source = "row_gemm";
@@ -55,8 +64,8 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
            TENSOR(*biases), TENSOR(addend), TENSOR(desc->scale), TENSOR(out), INT(desc->in_at),
            INT(desc->out_at), INT(along_depth),
            INT(in_quads(&desc->in, 1) && (is_quantised || in_quads(weight, along_depth ? 2 : 1))),
-           is_quantised ? TENSOR(scaling->scales) : (argument){0}, INT(scaling->block_out),
-           INT(scaling->block_in));
+           is_quantised ? TENSOR(scaling->scales) : (argument){0}, TENSOR(encoding->zero_points),
+           TENSOR(encoding->tensor_scale), INT(scaling->block_out), INT(scaling->block_in));
 }
 
 void row_gemm(job *j, const moe_row_gemm_desc *desc)
@@ -69,17 +78,20 @@ void row_gemm(job *j, const moe_row_gemm_desc *desc)
     }
     if (is_gemv(desc))
         j->answer.kernel = is_quantised ? "portable/quant_gemv" : "portable/gemv";
-    row_product(j, desc, &desc->weight, &desc->bias, &desc->scaling, 0);
+    row_product(j, desc, &desc->weight, &desc->bias, &desc->scaling, &desc->encoding, 0);
     if (desc->head.extras & MOE_EXTRA_JOIN_OUT)
-        row_product(j, desc, &desc->weight2, &desc->bias2, &desc->scaling2, desc->weight.shape[1]);
+        row_product(j, desc, &desc->weight2, &desc->bias2, &desc->scaling2, &desc->encoding2,
+                    desc->weight.shape[1]);
 }
 
 void dequantise(job *j, const moe_widen_desc *desc)
 {
-    const variant program = {"quantised", desc->out.dtype, 0};
     const moe_scaling *scaling = &desc->scaling;
+    const moe_encoding *encoding = moe_encoding_of(&desc->head, &desc->weight, &desc->encoding);
+    const variant program = quantised_program(desc->out.dtype, scaling, encoding);
     LAUNCH(j, program, "dequantise_weights", desc->out.shape[0] * desc->out.shape[1],
-           MAP(desc->map), TENSOR(desc->weight), TENSOR(scaling->scales), INT(scaling->block_out),
+           MAP(desc->map), TENSOR(desc->weight), TENSOR(scaling->scales),
+           TENSOR(encoding->zero_points), TENSOR(encoding->tensor_scale), INT(scaling->block_out),
            INT(scaling->block_in), TENSOR(desc->out), INT(desc->out.shape[1]));
 }
 
@@ -89,7 +101,7 @@ void reduce_gemm(job *j, const moe_reduce_gemm_desc *desc)
     const bool transposed = desc->out.stride[1] < desc->out.stride[2];
     const moe_tensor out = transposed ? moe_tensor_transpose(desc->out) : desc->out;
     const int32_t tile = tile_for(j, desc->left.dtype, out.shape[0], out.shape[1], out.shape[2]);
-    const variant program = {"reduce_gemm", desc->left.dtype, tile};
+    const variant program = {.source = "reduce_gemm", .storage = desc->left.dtype, .tile = tile};
     LAUNCH(j, program, "reduce_gemm",
            out.shape[0] * moe_divide_up(out.shape[1], tile) * moe_divide_up(out.shape[2], tile),
            MAP(desc->map), TENSOR(*(transposed ? &desc->right : &desc->left)),

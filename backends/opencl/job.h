@@ -60,7 +60,7 @@ static inline int64_t greater(int64_t a, int64_t b)
 /* A program that reads its tensors' types at run time, and computes in `dtype`'s real type. */
 static inline variant in_real(const char *name, moe_dtype dtype)
 {
-    return (variant){name, moe_real_dtype(dtype), 0};
+    return (variant){.source = name, .storage = moe_real_dtype(dtype)};
 }
 
 /* The work-groups of a kernel that takes a segment of a vector each. */

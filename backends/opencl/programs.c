@@ -1,5 +1,7 @@
 #include "backends/opencl/programs.h"
 
+#include "backends/common/formats/list.h"
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,6 +20,7 @@ typedef struct program {
     {                                                                                              \
 #enumerator, enumerator                                                                    \
     }
+#define NAMED_FORMAT(format, ...) {#format, format},
 static const struct {
     const char *name;
     int value;
@@ -28,6 +31,8 @@ static const struct {
                    NAMED(MOE_I32),
                    NAMED(MOE_I64),
                    NAMED(MOE_E2M1),
+                   NAMED(MOE_E4M3),
+                   NAMED(MOE_E8M0),
                    NAMED(MOE_SILU),
                    NAMED(MOE_GELU),
                    NAMED(MOE_GELU_TANH),
@@ -42,12 +47,14 @@ static const struct {
                    NAMED(MOE_GROUP_TOP2),
                    NAMED(MOE_AT_ROW),
                    NAMED(MOE_AT_SLOT),
-                   NAMED(MOE_AT_EXPERT)};
+                   NAMED(MOE_AT_EXPERT),
+                   MOE_EACH_FORMAT(NAMED_FORMAT)};
 
 static void write_options(variant v, char *options, size_t room)
 {
-    size_t used = (size_t)snprintf(options, room, "-cl-std=CL1.2 -w -DSTORAGE=%d -DTILE=%d",
-                                   v.storage, v.tile);
+    size_t used = (size_t)snprintf(
+        options, room, "-cl-std=CL1.2 -w -DSTORAGE=%d -DTILE=%d -DFORMAT=%d -DSCALES=%d", v.storage,
+        v.tile, v.format, v.scales);
     for (size_t i = 0; i < sizeof enumerators / sizeof *enumerators && used < room; i++)
         used += (size_t)snprintf(options + used, room - used, " -D%s=%d", enumerators[i].name,
                                  enumerators[i].value);
@@ -75,7 +82,7 @@ static moe_status build(const device *d, program *p, moe_message *why)
     while (s->name && strcmp(s->name, p->variant.source) != 0)
         s++;
     const char *text = s->text;
-    char options[1024];
+    char options[4096];
     write_options(p->variant, options, sizeof options);
     cl_int error;
     p->handle = clCreateProgramWithSource(d->context, 1, &text, NULL, &error);
@@ -94,6 +101,7 @@ static moe_status find_program(device *d, variant wanted, program **found, moe_m
 {
     for (program *p = d->programs; p; p = p->next) {
         if (p->variant.storage == wanted.storage && p->variant.tile == wanted.tile &&
+            p->variant.format == wanted.format && p->variant.scales == wanted.scales &&
             strcmp(p->variant.source, wanted.source) == 0) {
             *found = p;
             return MOE_OK;

@@ -12,11 +12,13 @@ typedef struct source {
 
 extern const source sources[];
 
-/* A source, and the values of STORAGE and TILE that it is built with. */
+/* A source, and the values of STORAGE, TILE, FORMAT and SCALES that it is built with. */
 typedef struct variant {
     const char *source;
     moe_dtype storage;
     int32_t tile;
+    moe_format format;
+    moe_dtype scales;
 } variant;
 
 typedef struct kernel {

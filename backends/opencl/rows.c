@@ -27,7 +27,7 @@ void fill(job *j, const moe_fill_desc *desc)
 void combine(job *j, const moe_combine_desc *desc)
 {
     const int64_t tokens = desc->y.shape[0];
-    LAUNCH(j, ((variant){"combine", desc->y.dtype, 0}), "combine",
+    LAUNCH(j, ((variant){.source = "combine", .storage = desc->y.dtype}), "combine",
            segments(tokens, desc->y.shape[1]), TENSOR(desc->rows), TENSOR(desc->index),
            TENSOR(desc->weights), TENSOR(desc->addend), TENSOR(desc->live_tokens), TENSOR(desc->y),
            INT(tokens), LONG(desc->limit), INT(desc->by_slot));
@@ -35,7 +35,7 @@ void combine(job *j, const moe_combine_desc *desc)
 
 void combine_grad(job *j, const moe_combine_grad_desc *desc)
 {
-    const variant program = {"combine", desc->d_y.dtype, 0};
+    const variant program = {.source = "combine", .storage = desc->d_y.dtype};
     const int64_t rows = (desc->d_rows.dtype ? desc->d_rows : desc->rows).shape[0];
     const moe_tensor distinct_rows = desc->distinct ? desc->d_rows : MOE_ABSENT;
     if (distinct_rows.dtype) {

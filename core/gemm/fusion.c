@@ -1,7 +1,8 @@
 /* The three forms of a GEMM: whole, without its epilogue, and plain. Core offers them to the driver
  * in that order, and runs what is left over as separate kernels. A quantised weight that the driver
- * takes in neither of the first two is widened, and the offers start again. */
+ * takes in neither of the first two is dequantised, and the offers start again. */
 #include "core/quant/dequantise.h"
+#include "core/quant/weight.h"
 #include "core/runtime/kernels.h"
 
 enum { EPILOGUES = MOE_EXTRA_ACTIVATION | MOE_EXTRA_GRADIENT };
@@ -19,6 +20,19 @@ static bool launch_whole(moe_call *call, const char *step, moe_op op, moe_desc *
         return false;
     moe_call_launch(call, step, op, desc);
     return true;
+}
+
+static uint32_t quantised_extras(const moe_row_gemm_desc *desc)
+{
+    const moe_scaling *first = &desc->scaling;
+    const moe_scaling *second = &desc->scaling2;
+    const bool differ =
+        moe_present(&desc->weight2) &&
+        (desc->encoding2.format != desc->encoding.format ||
+         second->scales.dtype != first->scales.dtype || second->block_out != first->block_out ||
+         second->block_in != first->block_in);
+    return MOE_EXTRA_QUANTIZED | (differ ? MOE_EXTRA_ENCODING : 0) |
+           moe_encoding_extra(&desc->weight, first, &desc->encoding);
 }
 
 /* The descriptor as a driver sees it. */
@@ -42,7 +56,7 @@ static moe_row_gemm_desc finished(moe_row_gemm_desc desc)
     if (moe_present(&desc.a_scale))
         *extras |= MOE_EXTRA_NORMALIZED;
     if (moe_is_quantised(&desc.weight))
-        *extras |= MOE_EXTRA_QUANTIZED;
+        *extras |= quantised_extras(&desc);
     return desc;
 }
 

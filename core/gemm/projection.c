@@ -1,15 +1,20 @@
 #include "core/gemm/projection.h"
 
+#include "core/quant/weight.h"
 #include "core/runtime/kernels.h"
 
 moe_projection moe_projection_inputs(moe_projection whole, int64_t first, int64_t count)
 {
-    const int64_t block = whole.block_in;
-    whole.weight = moe_narrow(whole.weight, 2, first, count);
     whole.lora_a = moe_narrow(whole.lora_a, 2, first, count);
-    if (block)
-        whole.scales = moe_narrow(whole.scales, 2, first / block, moe_divide_up(count, block));
+    if (whole.format)
+        return moe_quantised_inputs(whole, first, count);
+    whole.weight = moe_narrow(whole.weight, 2, first, count);
     return whole;
+}
+
+static moe_encoding encoding_of(const moe_projection *projection)
+{
+    return (moe_encoding){projection->format, 0, projection->zero_points, projection->tensor_scale};
 }
 
 static moe_scaling scaling_of(const moe_projection *projection)
@@ -33,11 +38,13 @@ moe_row_gemm_desc moe_projection_gemm(moe_row_gemm_desc desc, const moe_projecti
     desc.weight = first->weight;
     desc.bias = first->bias;
     desc.scaling = scaling_of(first);
+    desc.encoding = encoding_of(first);
     if (has_weight(second)) {
         desc.head.extras |= MOE_EXTRA_JOIN_OUT;
         desc.weight2 = second->weight;
         desc.bias2 = second->bias;
         desc.scaling2 = scaling_of(second);
+        desc.encoding2 = encoding_of(second);
     }
     return desc;
 }
@@ -105,10 +112,12 @@ void moe_project_back(moe_call *call, const char *step, moe_row_gemm_desc desc,
     }
     desc.weight = moe_tensor_transpose(first->weight);
     desc.scaling = scaling_of(first);
+    desc.encoding = encoding_of(first);
     if (has_weight(second)) {
         desc.head.extras |= MOE_EXTRA_JOIN_IN;
         desc.weight2 = moe_tensor_transpose(second->weight);
         desc.scaling2 = scaling_of(second);
+        desc.encoding2 = encoding_of(second);
     }
     desc.scaling.is_transposed = desc.scaling2.is_transposed = moe_is_quantised(&desc.weight);
     moe_row_gemm(call, step, desc);

@@ -5,9 +5,6 @@
 
 #include "core/runtime/check.h"
 
-/* In place of a number of experts: the projection has no such dimension. */
-enum { MOE_UNSTACKED = 0 };
-
 /* `dtype` is the activations'; `shape` is [E,out,in]. One that is not given comes out all zeros. */
 moe_projection moe_check_projection(moe_call *call, const char *name, const moe_projection *given,
                                     unsigned use, moe_dtype dtype, moe_shape shape);

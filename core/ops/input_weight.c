@@ -5,12 +5,21 @@
 
 enum { MOST_SHARES = 16, PACK = 8, TILE = 256 };
 
-/* How many of a projection's inputs make a share, if there is room for `room` of them. Shares are
- * whole blocks of scales, or else what matrix tiers load and multiply best. */
-static int64_t share_of(const moe_projection *projection, int64_t room)
+/* The fewest inputs that are whole blocks of both projections, or else all of them. */
+static int64_t common_block(const moe_projection *first, const moe_projection *second)
 {
-    const int64_t inputs = projection->weight.shape[2];
-    const int64_t step = projection->block_in ? projection->block_in : room >= TILE ? TILE : PACK;
+    int64_t block = first->block_in;
+    while (second->block_in && block % second->block_in != 0 && block < first->weight.shape[2])
+        block += first->block_in;
+    return block;
+}
+
+/* How many of two projections' inputs make a share, if there is room for `room` of them. Shares are
+ * whole blocks of scales, or else what matrix tiers load and multiply best. */
+static int64_t share_of(const moe_projection *first, const moe_projection *second, int64_t room)
+{
+    const int64_t inputs = first->weight.shape[2];
+    const int64_t step = first->block_in ? common_block(first, second) : room >= TILE ? TILE : PACK;
     const int64_t least = moe_divide_up(inputs, MOST_SHARES * step);
     return (room / step > least ? room / step : least) * step;
 }
@@ -37,7 +46,7 @@ void moe_input_weight_d_z(moe_call *call, const moe_mlp_pass *pass, moe_tensor d
     const moe_row_map map = pass->map;
     const int64_t mark = call->top;
     /* A unit takes five fp32 values, and beside d_z a row may have H + I 16-bit ones. */
-    const int64_t share = share_of(&mlp->down, (d_y.shape[1] + mlp->width) / 10);
+    const int64_t share = share_of(&mlp->down, &mlp->down, (d_y.shape[1] + mlp->width) / 10);
     for (int64_t first = 0; first < mlp->width; first += share) {
         const int64_t units = first + share < mlp->width ? share : mlp->width - first;
         const moe_projection down = moe_projection_inputs(mlp->down, first, units);
@@ -67,7 +76,7 @@ void moe_input_weight_grad(moe_call *call, const moe_mlp_pass *pass, moe_tensor 
                                moe_take(call, MOE_F32, d_scale.shape[0], d_scale.shape[1])};
     const int64_t share_mark = call->top;
     /* A column takes two fp32 values, and beside d_z and d_rows a row may have I 16-bit ones. */
-    const int64_t share = share_of(&mlp->gate_up, mlp->width / 4);
+    const int64_t share = share_of(&mlp->gate_up, &mlp->up, mlp->width / 4);
     for (int64_t first = 0, turn = 0; first < hidden; first += share, turn ^= 1) {
         const bool is_last = first + share >= hidden;
         const int64_t columns = is_last ? hidden - first : share;

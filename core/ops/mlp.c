@@ -33,11 +33,8 @@ moe_mlp_checked moe_check_mlp(moe_call *call, const char *name, const moe_mlp *g
 
     mlp.up = moe_check_projection(call, "up", own.up, MOE_OPTIONAL, x->dtype,
                                   moe_stack(experts, mlp.width, hidden));
-    if (own.up && mlp.up.weight.dtype != first->dtype)
+    if (own.up && mlp.up.weight.dtype != first->dtype && !(mlp.up.format && mlp.gate_up.format))
         moe_refuse(call, MOE_ERROR_INVALID, "up.weight", "expected the type of gate_up.weight");
-    if (own.up &&
-        (mlp.up.block_out != mlp.gate_up.block_out || mlp.up.block_in != mlp.gate_up.block_in))
-        moe_refuse(call, MOE_ERROR_INVALID, "up.scales", "expected the blocks of gate_up.scales");
     mlp.down = moe_check_projection(call, "down", own.down, MOE_IN, x->dtype,
                                     moe_stack(experts, hidden, mlp.width));
     call->scope.outer = NULL;

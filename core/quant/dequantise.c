@@ -1,8 +1,9 @@
 #include "core/quant/dequantise.h"
 
+#include "core/quant/weight.h"
 #include "core/runtime/kernels.h"
 
-/* The most that widened weights take of the workspace, unless one expert's are more. */
+/* The most that dequantised weights take of the workspace, unless one expert's are more. */
 #define MOST_DEQUANTISED_BYTES (INT64_C(256) << 20)
 
 static int64_t count_batches(const moe_row_gemm_desc *desc)
@@ -15,18 +16,24 @@ static int64_t count_batches(const moe_row_gemm_desc *desc)
 }
 
 /* Returns the values of the map's experts, which start at `first`, on the workspace. */
-static moe_tensor widen(moe_call *call, const moe_row_map *map, int64_t first, moe_tensor weight,
-                        moe_scaling scaling, moe_dtype dtype)
+static moe_tensor dequantise(moe_call *call, const moe_row_map *map, int64_t first,
+                             moe_tensor weight, moe_scaling scaling, moe_encoding encoding,
+                             moe_dtype dtype)
 {
     if (!moe_present(&weight))
         return MOE_ABSENT;
     const bool is_transposed = scaling.is_transposed;
-    moe_widen_desc desc = {.map = *map, .scaling = scaling};
-    desc.weight =
-        moe_slice(is_transposed ? moe_tensor_transpose(weight) : weight, first, map->experts);
-    desc.scaling.scales = moe_slice(scaling.scales, first, map->experts);
-    desc.scaling.is_transposed = false;
-    const int64_t *shape = desc.weight.shape;
+    weight = moe_slice(is_transposed ? moe_tensor_transpose(weight) : weight, first, map->experts);
+    scaling.scales = moe_slice(scaling.scales, first, map->experts);
+    scaling.is_transposed = false;
+    encoding.zero_points = moe_slice(encoding.zero_points, first, map->experts);
+    encoding.tensor_scale = moe_slice(encoding.tensor_scale, first, map->experts);
+    moe_widen_desc desc = {.head.extras = moe_encoding_extra(&weight, &scaling, &encoding),
+                           .map = *map,
+                           .weight = moe_as_stored(weight, encoding.format),
+                           .scaling = scaling,
+                           .encoding = encoding};
+    const int64_t *shape = weight.shape;
     const moe_tensor room = moe_take(call, dtype, shape[0] * shape[1], shape[2]);
     desc.out = moe_tensor_3d(room.memory, dtype, shape[0], shape[1], shape[2]);
     desc.out.offset = room.offset;
@@ -42,9 +49,12 @@ static moe_row_gemm_desc dequantise_batch(moe_call *call, moe_row_gemm_desc desc
     desc.map.offsets = moe_slice(desc.map.offsets, first, end - first + 1);
     desc.bias = moe_slice(desc.bias, first, end - first);
     desc.bias2 = moe_slice(desc.bias2, first, end - first);
-    desc.weight = widen(call, &desc.map, first, desc.weight, desc.scaling, desc.in.dtype);
-    desc.weight2 = widen(call, &desc.map, first, desc.weight2, desc.scaling2, desc.in.dtype);
+    desc.weight =
+        dequantise(call, &desc.map, first, desc.weight, desc.scaling, desc.encoding, desc.in.dtype);
+    desc.weight2 = dequantise(call, &desc.map, first, desc.weight2, desc.scaling2, desc.encoding2,
+                              desc.in.dtype);
     desc.scaling = desc.scaling2 = (moe_scaling){0};
+    desc.encoding = desc.encoding2 = (moe_encoding){0};
     return desc;
 }
 

@@ -4,7 +4,8 @@
 
 #include "core/runtime/call.h"
 
-/* Widens a few experts at a time into the workspace, and gives `run` the GEMM of their rows. */
+/* Dequantises a few experts at a time into the workspace, and gives `run` the GEMM of their rows.
+ */
 void moe_dequantise_and_run(moe_call *call, const char *step, const moe_row_gemm_desc *desc,
                             void (*run)(moe_call *call, const char *step, moe_row_gemm_desc desc));
 

@@ -67,7 +67,7 @@ static const char *tidy_strides(moe_tensor *tensor, unsigned use)
         if (tensor->dtype == MOE_E2M1 && i < tensor->rank - 1 && tensor->stride[i] % 2 != 0)
             return "even strides";
     }
-    if ((use & MOE_VECTORS || moe_is_quantised(tensor)) && tensor->stride[tensor->rank - 1] != 1)
+    if (use & MOE_VECTORS && tensor->stride[tensor->rank - 1] != 1)
         return "a unit inner stride";
     if (use & MOE_OUT && moe_may_overlap_itself(tensor))
         return "strides that keep an output's elements apart";
@@ -104,6 +104,17 @@ void moe_check_tensor(moe_call *call, const char *name, moe_tensor *tensor, unsi
     }
     if (call->status != MOE_OK || !moe_present(tensor))
         *tensor = MOE_ABSENT;
+}
+
+void moe_check_parameter(moe_call *call, const char *name, moe_tensor *tensor, unsigned use,
+                         unsigned dtypes, moe_shape shape)
+{
+    const bool is_stacked = shape.length[0] != MOE_UNSTACKED;
+    if (!is_stacked)
+        shape = (moe_shape){shape.rank - 1, {shape.length[1], shape.length[2]}};
+    moe_check_tensor(call, name, tensor, use, dtypes, shape);
+    if (!is_stacked)
+        *tensor = moe_unsqueeze(*tensor);
 }
 
 void moe_check_slots(moe_call *call, const char *name, moe_tensor *tensor, unsigned use,

@@ -12,14 +12,13 @@
 enum {
     MOE_HALVES = 1 << MOE_F16 | 1 << MOE_BF16,
     MOE_FLOATS = MOE_HALVES | 1 << MOE_F32 | 1 << MOE_F64,
-    MOE_CODES = 1 << MOE_E2M1 | 1 << MOE_E4M3,
     MOE_INT32 = 1 << MOE_I32,
     MOE_INTEGERS = MOE_INT32 | 1 << MOE_I64
 };
 
 static inline unsigned moe_only(moe_dtype dtype)
 {
-    return dtype >= MOE_F32 && dtype <= MOE_E8M0 ? 1U << dtype : 0;
+    return dtype >= MOE_F32 && dtype <= MOE_U8 ? 1U << dtype : 0;
 }
 
 /* The types that small operands, such as routing weights, may have beside vectors of `dtype`. */
@@ -61,6 +60,14 @@ static inline moe_shape moe_stack(int64_t a, int64_t b, int64_t c)
  * or refused comes out all zeros, so later checks may read its shape. */
 void moe_check_tensor(moe_call *call, const char *name, moe_tensor *tensor, unsigned use,
                       unsigned dtypes, moe_shape shape);
+
+/* In place of a number of experts: the tensor has no such dimension. */
+enum { MOE_UNSTACKED = 0 };
+
+/* Checks a parameter or its gradient against a shape whose first length may be MOE_UNSTACKED. It
+ * comes out with that dimension either way. */
+void moe_check_parameter(moe_call *call, const char *name, moe_tensor *tensor, unsigned use,
+                         unsigned dtypes, moe_shape shape);
 
 /* Checks an [T,k] operand that defines the slots. */
 void moe_check_slots(moe_call *call, const char *name, moe_tensor *tensor, unsigned use,

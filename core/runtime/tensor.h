@@ -13,9 +13,15 @@ static inline bool moe_present(const moe_tensor *tensor)
     return tensor->dtype != 0;
 }
 
+/* Whether a weight of this type is a quantised one. */
+static inline bool moe_is_codes(moe_dtype dtype)
+{
+    return dtype == MOE_E2M1 || dtype == MOE_E4M3 || dtype == MOE_U8;
+}
+
 static inline bool moe_is_quantised(const moe_tensor *weight)
 {
-    return weight->dtype == MOE_E2M1 || weight->dtype == MOE_E4M3;
+    return moe_is_codes(weight->dtype);
 }
 
 static inline int64_t moe_divide_up(int64_t a, int64_t b)
@@ -49,7 +55,7 @@ static inline int64_t moe_elements(const moe_tensor *tensor)
 static inline moe_tensor moe_whole_bytes(moe_tensor tensor)
 {
     if (tensor.dtype == MOE_E2M1) {
-        tensor.dtype = MOE_E8M0;
+        tensor.dtype = MOE_U8;
         tensor.shape[tensor.rank - 1] /= 2;
         for (int i = 0; i < tensor.rank - 1; i++)
             tensor.stride[i] /= 2;

@@ -3,9 +3,10 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-static const char *const names[] = {[MOE_F32] = "fp32",  [MOE_F64] = "fp64",  [MOE_F16] = "fp16",
-                                    [MOE_BF16] = "bf16", [MOE_I32] = "int32", [MOE_I64] = "int64",
-                                    [MOE_E2M1] = "e2m1", [MOE_E4M3] = "e4m3", [MOE_E8M0] = "e8m0"};
+static const char *const names[] = {
+    [MOE_F32] = "fp32",  [MOE_F64] = "fp64",  [MOE_F16] = "fp16",  [MOE_BF16] = "bf16",
+    [MOE_I32] = "int32", [MOE_I64] = "int64", [MOE_E2M1] = "e2m1", [MOE_E4M3] = "e4m3",
+    [MOE_E8M0] = "e8m0", [MOE_U8] = "uint8"};
 enum { DTYPES = sizeof names / sizeof *names };
 
 const char *moe_dtype_name(moe_dtype dtype)

@@ -70,29 +70,39 @@ typedef struct moe_act {
 /* What multiplies the codes of a quantised weight: element [e,out,in], as moe_projection has it, is
  * its code times scales[e, out / block_out, in / block_in]. */
 typedef struct moe_scaling {
-    moe_tensor scales; /* MOE_E8M0 beside MOE_E2M1, and fp32 beside MOE_E4M3 */
+    moe_tensor scales; /* absent if they lie among the codes */
     int32_t block_out;
-    int32_t block_in;      /* a multiple of 32 */
+    int32_t block_in;
     int32_t is_transposed; /* the descriptor has the weight as [E,in,out] */
     int32_t reserved;
 } moe_scaling;
+
+/* The rest of a quantised weight, to be read only under MOE_EXTRA_ENCODING. A driver declines a
+ * format that it does not know. Without that bit a weight is MXFP4 if it is MOE_E2M1, and else FP8
+ * with fp32 scales, and two joined weights have the same format and blocks. */
+typedef struct moe_encoding {
+    moe_format format; /* never MOE_FORMAT_DEFAULT */
+    int32_t reserved;
+    moe_tensor zero_points;  /* optional, shaped as the scales */
+    moe_tensor tensor_scale; /* optional fp32 [E] */
+} moe_encoding;
 
 /* ---- The two GEMMs --------------------------------------------------------------------------- */
 
 /* A GEMM with none of these bits is plain: a dense or planned map, and every operand at its row. */
 enum {
-    MOE_EXTRA_PLACES = 1 << 0,     /* an operand lies at a slot or a token */
-    MOE_EXTRA_BIAS = 1 << 1,       /* bias, bias2 or both */
-    MOE_EXTRA_ADDEND = 1 << 2,     /* addend */
-    MOE_EXTRA_SCALE = 1 << 3,      /* scale */
-    MOE_EXTRA_JOIN_OUT = 1 << 4,   /* the weight is [weight; weight2], joined along N */
-    MOE_EXTRA_JOIN_IN = 1 << 5,    /* the weight is [weight, weight2], joined along K */
-    MOE_EXTRA_ACTIVATION = 1 << 6, /* the activation epilogue */
-    MOE_EXTRA_GRADIENT = 1 << 7,   /* the gradient epilogue */
-    MOE_EXTRA_IDS = 1 << 8,        /* a map by ids, of at most MOE_MAX_IDS slots */
-    MOE_EXTRA_QUANTIZED = 1 << 9,  /* the weights are codes; if declined, core calls `widen` */
-    MOE_EXTRA_NORMALIZED =
-        1 << 10 /* a_scale, or factors: see moe_normalize_desc. Only beside fp16 */
+    MOE_EXTRA_PLACES = 1 << 0,      /* an operand lies at a slot or a token */
+    MOE_EXTRA_BIAS = 1 << 1,        /* bias, bias2 or both */
+    MOE_EXTRA_ADDEND = 1 << 2,      /* addend */
+    MOE_EXTRA_SCALE = 1 << 3,       /* scale */
+    MOE_EXTRA_JOIN_OUT = 1 << 4,    /* the weight is [weight; weight2], joined along N */
+    MOE_EXTRA_JOIN_IN = 1 << 5,     /* the weight is [weight, weight2], joined along K */
+    MOE_EXTRA_ACTIVATION = 1 << 6,  /* the activation epilogue */
+    MOE_EXTRA_GRADIENT = 1 << 7,    /* the gradient epilogue */
+    MOE_EXTRA_IDS = 1 << 8,         /* a map by ids, of at most MOE_MAX_IDS slots */
+    MOE_EXTRA_QUANTIZED = 1 << 9,   /* the weights are codes; if declined, core calls `widen` */
+    MOE_EXTRA_NORMALIZED = 1 << 10, /* beside fp16, a_scale or factors: see moe_normalize_desc */
+    MOE_EXTRA_ENCODING = 1 << 11    /* of a quantised weight, in `widen` too: see moe_encoding */
 };
 
 #define MOE_MAX_IDS 256
@@ -122,9 +132,12 @@ typedef struct moe_row_gemm_desc {
     moe_tensor scaled_a;  /* gradient epilogue */
     moe_tensor d_scale;   /* gradient epilogue */
     moe_scaling scaling;  /* of a quantised `weight` */
-    moe_scaling scaling2; /* of `weight2`, with the same blocks */
+    moe_scaling scaling2; /* of `weight2` */
     moe_tensor
         a_scale; /* gradient epilogue: dense fp32 [T,k], which scaled_a takes in place of `scale` */
+    /* The shape of a MOE_U8 weight counts values here, and its strides bytes. */
+    moe_encoding encoding;
+    moe_encoding encoding2;
 } moe_row_gemm_desc;
 
 /* out[e] (+)= the sum over expert e's rows of left (x) right. An expert with no rows gives zeros.
@@ -336,14 +349,15 @@ typedef struct moe_fill_desc {
     moe_tensor out;
 } moe_fill_desc;
 
-/* out = the values of a quantised weight, made in fp32 and then rounded. An expert that has no rows
- * may be left out. */
+/* Dequantises: out = the values of a weight, made in fp32 and then rounded. An expert that has no
+ * rows may be left out. */
 typedef struct moe_widen_desc {
     moe_desc head;
     moe_row_map map;
-    moe_tensor weight; /* [E,out,in] with a unit inner stride: never transposed */
+    moe_tensor weight; /* [E,out,in], or MOE_U8 [E,out,bytes], with a unit inner stride */
     moe_scaling scaling;
     moe_tensor out; /* dense [E,out,in]; 16-bit, or fp32 on a CPU */
+    moe_encoding encoding;
 } moe_widen_desc;
 
 /* Where slots go under expert parallelism. An id outside [0,E) is on no rank.

@@ -2,6 +2,7 @@
 #ifndef MOE_EXPERTS_H
 #define MOE_EXPERTS_H
 
+#include "formats.h"
 #include "routing.h"
 
 #ifdef __cplusplus
@@ -14,20 +15,22 @@ extern "C" {
  * expert have no E dimension. Parameters and an adapter's two products have the activations' type,
  * though the CPU also takes 16-bit parameters beside fp32.
  *
- * Where a 16-bit weight would do, a quantised one will too. It has a unit inner stride and no
- * gradient, and each block of it is multiplied by one of `scales`:
- *  - MXFP4: MOE_E2M1 with even strides and MOE_E8M0 scales. Blocks are 1 by 32, and whole.
- *  - FP8:   MOE_E4M3 with fp32 scales. Blocks are 128 by 128 by default; edge ones may be partial.
- */
+ * Where a 16-bit weight would do, a quantised one will too: see moe_format. It has no gradient. It
+ * is either [E,out,in] codes, with a unit inner stride, or the bytes that hold them, as MOE_U8
+ * [E,out,bytes]. Where the format leaves the blocks of scales free, edge ones may be partial. */
 typedef struct moe_projection {
     uint64_t size;
     moe_tensor weight; /* [E,out,in] */
     moe_tensor bias;   /* optional [E,out]; may also be fp32 */
     moe_tensor scales; /* of a quantised weight: [E, out / block_out, in / block_in], rounded up */
     int32_t block_out;
-    int32_t block_in;  /* a multiple of 32 */
+    int32_t block_in;  /* a multiple of 32, unless the format fixes it */
     moe_tensor lora_a; /* optional [E,r,in]: a low-rank adapter */
     moe_tensor lora_b; /* [E,out,r], with any factor such as alpha / r already in it */
+    moe_format format;
+    int32_t reserved;
+    moe_tensor zero_points;  /* MOE_U8, shaped as `scales`, if the format takes them */
+    moe_tensor tensor_scale; /* fp32 [E], or [1], if the format has one: multiplies the scales */
 } moe_projection;
 
 typedef struct moe_projection_grads {

@@ -22,6 +22,7 @@
 
 #include "device.h"
 #include "experts.h"
+#include "formats.h"
 #include "routing.h"
 #include "tensor.h"
 

@@ -20,7 +20,8 @@ enum {
     /* For quantised weights: see moe_projection. */
     MOE_E2M1 = 7, /* two to a byte, the first in the low bits; shapes and strides count elements */
     MOE_E4M3 = 8, /* e4m3fn: no infinities, and 0x7f and 0xff are NaN */
-    MOE_E8M0 = 9  /* 2^(byte - 127), and 0xff is NaN */
+    MOE_E8M0 = 9, /* 2^(byte - 127), and 0xff is NaN */
+    MOE_U8 = 10   /* bytes, whose meaning the format gives */
 };
 
 #define MOE_MAX_RANK 4

@@ -6,8 +6,8 @@
 
 typedef enum field_kind {
     FIELD_TENSOR,
-    FIELD_CODES,  /* a tensor whose bytes, if it is uint8, are pairs of E2M1 codes */
-    FIELD_SCALES, /* likewise, E8M0 scales */
+    FIELD_BYTES,  /* a tensor that may also be uint8 */
+    FIELD_SCALES, /* a tensor whose bytes, if it is uint8, are E8M0 scales */
     FIELD_BUFFER,
     FIELD_CAPSULE, /* a pointer, in a capsule with no name */
     FIELD_INT32,

@@ -84,8 +84,8 @@ static bool set_value(arena *store, const field *f, void *at, const path *name, 
     switch (f->kind) {
     case FIELD_TENSOR:
         return tensor_read(value, store->device, name, 0, at);
-    case FIELD_CODES:
-        return tensor_read(value, store->device, name, MOE_E2M1, at);
+    case FIELD_BYTES:
+        return tensor_read(value, store->device, name, MOE_U8, at);
     case FIELD_SCALES:
         return tensor_read(value, store->device, name, MOE_E8M0, at);
     case FIELD_BUFFER:
@@ -102,9 +102,13 @@ static bool set_value(arena *store, const field *f, void *at, const path *name, 
         return read_integer(value, name, INT64_MAX, at);
     case FIELD_ENUM:
         return read_choice(value, name, f->choices, at);
-    default:
+    case FIELD_REAL:
+    case FIELD_NONZERO:
         return read_real(value, name, f->kind == FIELD_REAL, at);
+    case FIELD_STRUCT:
+        break;
     }
+    return refuse(PyExc_TypeError, name, "expected a named tuple");
 }
 
 /* NOLINTBEGIN(misc-no-recursion): as deep as the structs nest */

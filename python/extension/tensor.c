@@ -3,7 +3,7 @@
 static const char *const dtype_names[] = {
     [MOE_F32] = "float32",   [MOE_F64] = "float64",       [MOE_F16] = "float16",
     [MOE_BF16] = "bfloat16", [MOE_I32] = "int32",         [MOE_I64] = "int64",
-    [MOE_E2M1] = "uint8",    [MOE_E4M3] = "float8_e4m3fn"};
+    [MOE_U8] = "uint8",      [MOE_E4M3] = "float8_e4m3fn"};
 enum { DTYPES = sizeof dtype_names / sizeof *dtype_names };
 
 enum {
@@ -55,7 +55,7 @@ bool tensor_prepare(void)
     for (int i = 0; ok && i < ATTRIBUTES; i++)
         ok = (attributes[i] = PyUnicode_InternFromString(attribute_names[i])) != NULL;
     for (int i = 1; ok && i < DTYPES; i++)
-        ok = (dtypes[i] = PyObject_GetAttrString(torch, dtype_names[i])) != NULL;
+        ok = !dtype_names[i] || (dtypes[i] = PyObject_GetAttrString(torch, dtype_names[i])) != NULL;
     tensor_type = ok ? PyObject_GetAttrString(torch, "Tensor") : NULL;
     plain_dispatch = tensor_type ? PyObject_GetAttr(tensor_type, attributes[DISPATCH]) : NULL;
     Py_XDECREF(torch);
@@ -88,7 +88,7 @@ static bool take_lengths(PyObject *tuple, const path *name, int32_t *rank, int64
 moe_dtype dtype_find(PyObject *given)
 {
     moe_dtype dtype = DTYPES - 1;
-    while (dtype > 0 && dtypes[dtype] != given)
+    while (dtype > 0 && (!given || dtypes[dtype] != given))
         dtype--;
     return dtype;
 }
@@ -96,7 +96,7 @@ moe_dtype dtype_find(PyObject *given)
 static bool take_dtype(PyObject *given, const path *name, moe_dtype bytes_are, moe_dtype *dtype)
 {
     *dtype = dtype_find(given);
-    if (*dtype == MOE_E2M1)
+    if (*dtype == MOE_U8)
         *dtype = bytes_are;
     if (given && !*dtype)
         refuse(PyExc_ValueError, name, "libmoe does not take %S", given);
@@ -198,8 +198,6 @@ bool tensor_read(PyObject *object, PyObject *device, const path *name, moe_dtype
     const int last = tensor->rank - 1;
     for (int i = last; !device && i >= 0; i--)
         tensor->stride[i] = i == last ? 1 : tensor->stride[i + 1] * tensor->shape[i + 1];
-    for (int i = last; tensor->dtype == MOE_E2M1 && i >= 0; i--)
-        *(i == last ? &tensor->shape[i] : &tensor->stride[i]) *= 2;
     return true;
 }
 

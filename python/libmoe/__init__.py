@@ -7,6 +7,7 @@ from ._activation import Activation, activate
 from ._cpu_pool import empty_cache
 from ._device import DeviceInfo, describe, set_batch_invariant
 from ._experts import experts
+from ._formats import Fp8, Mxfp4
 from ._layer import LayerRouting, SharedExpert, layer
 from ._module import MoE, MoEStatistics
 from ._own_buffers import workspace_size
@@ -15,7 +16,7 @@ from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
 from ._rows import combine, combine_product, dispatch, grouped_linear
 from ._transformers import Changes, from_pretrained, patch
-from ._weights import Fp8, LoRA, Mxfp4
+from ._weights import LoRA
 
 _transformers.register_when_imported()
 

@@ -63,11 +63,11 @@ projection projection_new(check *c, const char *name, parameter_options options,
     const moe_dtype dtype = options.dtype ? options.dtype : c->dtype;
     const double amplitude = 1.5 * deviation / sqrt((double)shape.size[shape.rank - 1]);
     projection p = {.options = options};
-    if (dtype != c->dtype || (options.codes && dtype == MOE_F32))
+    if (dtype != c->dtype || (options.format && dtype == MOE_F32))
         c->may_decline = !check_is_cpu(c);
     moe_projection host = {0};
     p.call.size = sizeof p.call;
-    if (options.codes) {
+    if (options.format) {
         draw_quantised(c, joined(name, ".weight"), options, shape, amplitude, &p.call, &host);
     } else {
         p.weight = input(c, joined(name, ".weight"), dtype, shape, options.layout);
@@ -223,9 +223,18 @@ static double grid(const check *c, double step)
 
 double product_bound(const check *c, parameter_options options)
 {
-    const bool rounds_weights = c->dense && options.codes && options.codes != MOE_E2M1;
+    const bool rounds_weights = options.format && !has_exact_values(c, options);
     const bool rounds_adapter = options.rank && (options.dense_adapter || !is_on_grid(c));
     return accuracy_bound(rounds_weights || rounds_adapter ? c->dtype : check_real(c));
+}
+
+static parameter_options in_format(parameter_options options, moe_format format)
+{
+    if (format) {
+        options.format = format;
+        options.scales = options.block[0] = options.block[1] = options.zero_points = 0;
+    }
+    return options;
 }
 
 mlp *mlp_new(check *c, bool shared, mlp_options options, int64_t experts, int64_t hidden,
@@ -245,9 +254,11 @@ mlp *mlp_new(check *c, bool shared, mlp_options options, int64_t experts, int64_
                                 weight_shape(experts, fused ? 2 * width : width, hidden), deviation,
                                 grid(c, 1. / 64));
     if (options.two_tensors)
-        m->up = projection_new(c, joined(prefix, "up"), options.parameters,
+        m->up = projection_new(c, joined(prefix, "up"),
+                               in_format(options.parameters, options.up_format),
                                weight_shape(experts, width, hidden), deviation, grid(c, 1. / 64));
-    m->down = projection_new(c, joined(prefix, "down"), options.parameters,
+    m->down = projection_new(c, joined(prefix, "down"),
+                             in_format(options.parameters, options.down_format),
                              weight_shape(experts, hidden, width), 1, 0);
     const bool swiglu = act->function == MOE_SILU && act->gating == MOE_GATE_HALVES &&
                         act->alpha == 0 && act->limit == 0 && act->up_offset == 0;

@@ -16,7 +16,10 @@ typedef struct parameter_options {
     bool fp32_grads;
     bool accumulate;
     bool other_grad_layout;
-    moe_dtype codes; /* MOE_E2M1 or MOE_E4M3 for a quantised weight; `layout` is then its scales' */
+    moe_format format; /* of a quantised weight; `layout` is then its scales' */
+    moe_dtype scales;  /* if not the format's usual type */
+    bool zero_points;
+    bool as_bytes;      /* the weight is MOE_U8, though its codes have a type */
     int32_t block[2];   /* if not the default */
     int32_t rank;       /* of an adapter */
     bool dense_adapter; /* as large as the weight, so that its products are not exact */
@@ -61,12 +64,18 @@ typedef struct projection {
  * Values are multiples of `step` unless that is zero. */
 projection projection_new(check *c, const char *name, parameter_options options, extent shape,
                           double deviation, double step);
-/* Fills in the weight, the scales and the blocks of `device` and of `host`. */
+/* Fills in a quantised weight and all that scales it. `host` has the weight as bytes. */
 void draw_quantised(check *c, const char *name, parameter_options options, extent shape,
                     double amplitude, moe_projection *device, moe_projection *host);
 /* The bound of a projection's output before it is rounded. Dequantising may round a weight to the
  * case's type, and an adapter's products are of that type. */
 double product_bound(const check *c, parameter_options options);
+/* Whether 16-bit types hold every value that it draws. */
+bool has_exact_values(const check *c, parameter_options options);
+/* What a value takes with the format's usual blocks, its share of a scale included. */
+double quantised_value_bytes(moe_format format);
+/* In a tensor of bytes, whose leading dimensions count as one. */
+uint8_t *byte_at(moe_tensor host, int64_t line, int64_t column);
 /* Makes fresh outputs for the gradients picked. Null if there are none. */
 const moe_projection_grads *projection_ask(check *c, projection *p, gradient_picker *picker);
 ref_projection projection_view(const projection *p);
@@ -76,7 +85,8 @@ typedef struct mlp_options {
     parameter_options parameters;
     moe_activation activation; /* its size is filled in */
     bool two_tensors;
-    bool bare_gate; /* gate_up has no adapter, though the others have */
+    moe_format up_format, down_format; /* if they differ from that of `parameters` */
+    bool bare_gate;                    /* gate_up has no adapter, though the others have */
 } mlp_options;
 
 typedef struct mlp {

@@ -1,86 +1,10 @@
 /* Quantised weights and adapters: random ones in the experts and the layer, and every code. */
 #include "cases.h"
 
-#include <math.h>
 #include <string.h>
 
-static uint8_t *byte_at(moe_tensor host, int64_t line, int64_t column)
-{
-    const moe_tensor t = ref_as_3d(host);
-    return (uint8_t *)t.memory + t.offset + line / t.shape[1] * t.stride[0] +
-           line % t.shape[1] * t.stride[1] + column * t.stride[2];
-}
-
-static int64_t count_lines(moe_tensor host)
-{
-    const moe_tensor t = ref_as_3d(host);
-    return t.shape[0] * t.shape[1];
-}
-
-/* The harness lays out whole bytes. */
-static moe_tensor as_codes(moe_tensor bytes, moe_dtype dtype)
-{
-    bytes.dtype = dtype;
-    for (int d = 0; dtype == MOE_E2M1 && d < bytes.rank; d++)
-        *(d == bytes.rank - 1 ? &bytes.shape[d] : &bytes.stride[d]) *= 2;
-    return bytes;
-}
-
-/* Every code but NaN is as likely as any other. */
-static void draw_codes(check *c, moe_tensor bytes, moe_dtype dtype)
-{
-    for (int64_t line = 0; line < count_lines(bytes); line++) {
-        uint8_t *codes = byte_at(bytes, line, 0);
-        uint64_t bits = 0;
-        for (int64_t i = 0; i < bytes.shape[bytes.rank - 1]; i++, bits >>= 8) {
-            bits = i % 6 ? bits : (uint64_t)(draw_unit(c) * 0x1p48);
-            codes[i] = (uint8_t)(dtype == MOE_E4M3 && (bits & 127) == 127 ? bits & 128 : bits);
-        }
-    }
-}
-
-/* Unless the case is dense, 16-bit types get scales of so few bits that every weight is exact, and
- * so is z. */
-static void draw_scales(check *c, moe_tensor scales, double amplitude)
-{
-    const double typical_code = scales.dtype == MOE_E8M0 ? 3 : 100;
-    const int exponent = (int)floor(log2(amplitude / sqrt(3) / typical_code));
-    if (scales.dtype == MOE_F32) {
-        draw_between(c, scales, ldexp(0.75, exponent), ldexp(2, exponent),
-                     c->dtype == MOE_F32 || c->dense ? 0 : ldexp(0.25, exponent));
-        return;
-    }
-    for (int64_t line = 0; line < count_lines(scales); line++)
-        for (int64_t i = 0; i < scales.shape[scales.rank - 1]; i++)
-            *byte_at(scales, line, i) = (uint8_t)(126 + exponent + draw_below(c, 3));
-}
-
-void draw_quantised(check *c, const char *name, parameter_options options, extent shape,
-                    double amplitude, moe_projection *device, moe_projection *host)
-{
-    const bool is_mx = options.codes == MOE_E2M1;
-    const int last = shape.rank - 1;
-    device->block_out = options.block[0];
-    device->block_in = options.block[1];
-    host->block_out = options.block[0] ? options.block[0] : is_mx ? 1 : 128;
-    host->block_in = options.block[1] ? options.block[1] : is_mx ? 32 : 128;
-    extent blocks = shape;
-    blocks.size[last - 1] = (shape.size[last - 1] + host->block_out - 1) / host->block_out;
-    blocks.size[last] = (shape.size[last] + host->block_in - 1) / host->block_in;
-    shape.size[last] /= is_mx ? 2 : 1;
-
-    const operand bytes = input(c, name, MOE_E4M3, shape, ROWS);
-    const operand scales = input(c, "scales", is_mx ? MOE_E8M0 : MOE_F32, blocks, options.layout);
-    draw_codes(c, bytes.host, options.codes);
-    draw_scales(c, scales.host, amplitude);
-    device->weight = as_codes(bytes.device, options.codes);
-    device->scales = scales.device;
-    host->weight = as_codes(bytes.host, options.codes);
-    host->scales = scales.host;
-}
-
-#define MX .codes = MOE_E2M1
-#define FP8 .codes = MOE_E4M3
+#define MX .format = MOE_FORMAT_MXFP4
+#define FP8 .format = MOE_FORMAT_FP8
 
 /* Shapes are T, H, I, E, k. Most GPUs decode in place up to 32 rows an expert, forward only, and
  * widen for more. Hopper has a tiled kernel for up to 704. */
@@ -172,8 +96,9 @@ static void run_every_code(check *c, const void *data)
     const unsigned reach = c->dtype == MOE_F16 ? 22 : 124;
     moe_projection device = {.size = sizeof device};
     moe_projection host = {0};
-    draw_quantised(c, "weight", (parameter_options){.codes = row->codes}, dims2(OUTPUTS, INPUTS), 1,
-                   &device, &host);
+    draw_quantised(c, "weight",
+                   (parameter_options){.format = is_mx ? MOE_FORMAT_MXFP4 : MOE_FORMAT_FP8},
+                   dims2(OUTPUTS, INPUTS), 1, &device, &host);
     const ref_matrix want = ref_zeros(row->rows, OUTPUTS);
     if (!is_mx)
         fill_with(host.scales, 0.75);
@@ -181,8 +106,8 @@ static void run_every_code(check *c, const void *data)
         const unsigned code = is_mx ? i % 16 : i;
         const unsigned highest = c->dtype == MOE_F16 ? 140 : 252;
         const unsigned scale = i == 255 || (i >= 127 - reach && i <= highest) ? i : 127;
-        uint8_t *line = (uint8_t *)host.weight.memory + host.weight.offset +
-                        i * host.weight.stride[0] / (is_mx ? 2 : 1);
+        uint8_t *line =
+            (uint8_t *)host.weight.memory + host.weight.offset + i * host.weight.stride[0];
         memset(line, 0, INPUTS / (is_mx ? 2 : 1));
         line[i % INPUTS / (is_mx ? 2 : 1)] = (uint8_t)(is_mx ? code << i % 2 * 4 : code);
         if (is_mx)

@@ -88,21 +88,35 @@ static int64_t round_up(int64_t count, int64_t unit)
     return (count + unit - 1) / unit * unit;
 }
 
+static int64_t draw_any_format(check *c, parameter_options *options)
+{
+    int64_t count = 0;
+    while (ref_formats[count].name)
+        count++;
+    const ref_format *format = &ref_formats[draw_below(c, count)];
+    options->format = format->format;
+    options->as_bytes = one_in(c, 2);
+    c->dense = true;
+    return format->values;
+}
+
 /* Makes one weight in three quantised, and returns what its inputs must be a multiple of. */
 static int64_t draw_format(check *c, parameter_options *options)
 {
     static const struct {
         parameter_options options;
         int64_t unit;
-    } formats[] = {{{.codes = MOE_E2M1}, 32},
-                   {{.codes = MOE_E4M3}, 1},
-                   {{.codes = MOE_E4M3}, 64},
-                   {{.codes = MOE_E4M3, .block = {1, 32}}, 1},
-                   {{.codes = MOE_E4M3, .block = {24, 192}}, 16}};
+    } formats[] = {{{.format = MOE_FORMAT_MXFP4}, 32},
+                   {{.format = MOE_FORMAT_FP8}, 1},
+                   {{.format = MOE_FORMAT_FP8}, 64},
+                   {{.format = MOE_FORMAT_FP8, .block = {1, 32}}, 1},
+                   {{.format = MOE_FORMAT_FP8, .block = {24, 192}}, 16}};
     if (c->dtype == MOE_F64 || !one_in(c, 3))
         return 1;
+    if (one_in(c, 2))
+        return draw_any_format(c, options);
     const int64_t pick = draw_below(c, COUNT(formats));
-    options->codes = formats[pick].options.codes;
+    options->format = formats[pick].options.format;
     memcpy(options->block, formats[pick].options.block, sizeof options->block);
     return formats[pick].unit;
 }
@@ -114,6 +128,8 @@ static int64_t draw_weights(check *c, parameter_options *options, model_shape *s
     const int64_t unit = draw_format(c, options);
     s->hidden = round_up(s->hidden, unit);
     s->width = round_up(s->width, unit);
+    if (unit > 64) /* the shape may have grown a thousandfold */
+        s->tokens = 1 + s->tokens / 32;
     return unit;
 }
 

@@ -1,3 +1,9 @@
+# Formats that came after a driver was built must reach it dequantised.
+moe_add_driver(first first_driver.c $<TARGET_OBJECTS:moe_cpu>)
+set_target_properties(moe_first PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(moe_first PRIVATE ${MOE_LINK_FLAGS})
+moe_add_conformance(first-driver BACKEND first DRIVER moe_first FILTER formats/,format-values/)
+
 find_path(CMOCKA_INCLUDE_DIR cmocka.h)
 find_library(CMOCKA_LIBRARY cmocka)
 if(NOT CMOCKA_INCLUDE_DIR OR NOT CMOCKA_LIBRARY)

@@ -5,9 +5,9 @@
 
 double ref_code_value(moe_dtype dtype, unsigned code)
 {
-    static const double e2m1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+    static const double sizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
     if (dtype == MOE_E2M1)
-        return code & 8 ? -e2m1[code & 7] : e2m1[code & 7];
+        return code & 8 ? -sizes[code & 7] : sizes[code & 7];
     if (dtype == MOE_E8M0)
         return code == 255 ? NAN : ldexp(1, (int)code - 127);
     const unsigned exponent = code >> 3 & 15;
@@ -18,11 +18,36 @@ double ref_code_value(moe_dtype dtype, unsigned code)
     return code & 128 ? -size : size;
 }
 
-static unsigned code_at(const moe_tensor *tensor, int64_t element)
+static unsigned nibble(const uint8_t *bytes, int i)
 {
-    const uint8_t *bytes = (const uint8_t *)tensor->memory + tensor->offset;
-    return tensor->dtype == MOE_E2M1 ? bytes[element / 2] >> (element % 2 * 4) & 15
-                                     : bytes[element];
+    return i % 2 ? bytes[i / 2] / 16 : bytes[i / 2] % 16;
+}
+
+static double e2m1(const uint8_t *block, int i, const uint8_t *zero)
+{
+    (void)zero;
+    return ref_code_value(MOE_E2M1, nibble(block, i));
+}
+
+static double e4m3(const uint8_t *block, int i, const uint8_t *zero)
+{
+    (void)zero;
+    return ref_code_value(MOE_E4M3, block[i]);
+}
+
+/* clang-format off */
+const ref_format ref_formats[] = {
+    {MOE_FORMAT_MXFP4, "mxfp4", 32, 16, e2m1},
+    {MOE_FORMAT_FP8, "fp8", 1, 1, e4m3},
+    {0}};
+/* clang-format on */
+
+const ref_format *ref_format_of(moe_format format)
+{
+    const ref_format *found = ref_formats;
+    while (found->name && found->format != format)
+        found++;
+    return found;
 }
 
 static int64_t element_of(const moe_tensor *t, int64_t i, int64_t j, int64_t k)
@@ -30,23 +55,45 @@ static int64_t element_of(const moe_tensor *t, int64_t i, int64_t j, int64_t k)
     return i * t->stride[0] + j * t->stride[1] + k * t->stride[2];
 }
 
-static double decoded_value(const moe_projection *p, int64_t e, int64_t out, int64_t in)
+static const uint8_t *byte_of(const moe_tensor *t, int64_t i, int64_t j, int64_t k)
 {
-    const int64_t block = element_of(&p->scales, e, out / p->block_out, in / p->block_in);
-    return ref_code_value(p->weight.dtype,
-                          code_at(&p->weight, element_of(&p->weight, e, out, in))) *
-           (p->scales.dtype == MOE_F32 ? ref_get(&p->scales, block)
-                                       : ref_code_value(MOE_E8M0, code_at(&p->scales, block)));
+    return t->dtype ? (const uint8_t *)t->memory + t->offset + element_of(t, i, j, k) : NULL;
+}
+
+static double scale_of(const moe_projection *p, int64_t e, int64_t down, int64_t across)
+{
+    const moe_tensor *scales = &p->scales;
+    if (!scales->dtype)
+        return 1;
+    const double scale = ref_element_bytes(scales->dtype) == 1
+                             ? ref_code_value(scales->dtype, *byte_of(scales, e, down, across))
+                             : ref_get(scales, element_of(scales, e, down, across));
+    return p->tensor_scale.dtype
+               ? (float)(scale * ref_get(&p->tensor_scale, e * p->tensor_scale.stride[0]))
+               : scale;
+}
+
+static double decoded_value(const moe_projection *p, const ref_format *format, int64_t e,
+                            int64_t out, int64_t in)
+{
+    const int64_t down = out / p->block_out;
+    const int64_t across = in / p->block_in;
+    return format->decode(byte_of(&p->weight, e, out, in / format->values * format->bytes),
+                          (int)(in % format->values), byte_of(&p->zero_points, e, down, across)) *
+           scale_of(p, e, down, across);
 }
 
 moe_tensor ref_decoded_weight(moe_projection p)
 {
-    if (!p.scales.dtype)
+    if (!p.format)
         return p.weight;
+    const ref_format *format = ref_format_of(p.format);
     const bool is_stacked = p.weight.rank == 3;
     p.weight = ref_as_3d(p.weight);
     p.scales = ref_as_3d(p.scales);
-    const int64_t *shape = p.weight.shape;
+    p.zero_points = ref_as_3d(p.zero_points);
+    const int64_t shape[] = {p.weight.shape[0], p.weight.shape[1],
+                             p.weight.shape[2] / format->bytes * format->values};
     const moe_dtype dtype = MOE_F32; /* a whole model's may be large */
     const moe_tensor plain =
         moe_tensor_3d(ref_allocate(shape[0] * shape[1] * shape[2] * ref_element_bytes(dtype)),
@@ -55,7 +102,7 @@ moe_tensor ref_decoded_weight(moe_projection p)
     for (int64_t line = 0; line < shape[0] * shape[1]; line++)
         for (int64_t in = 0; in < shape[2]; in++)
             ref_set(&plain, line * shape[2] + in,
-                    decoded_value(&p, line / shape[1], line % shape[1], in));
+                    decoded_value(&p, format, line / shape[1], line % shape[1], in));
     return is_stacked ? plain : ref_select(plain, 0);
 }
 

@@ -187,7 +187,21 @@ void ref_projection_add(const ref_projection_grads *grads, int64_t expert, ref_m
 
 double ref_code_value(moe_dtype dtype, unsigned code);
 
-/* The weight's values. The projection's blocks must be filled in. */
+/* A line of a quantised weight is blocks of `values` codes, each in `bytes`. */
+typedef struct ref_format {
+    moe_format format;
+    const char *name;
+    int values;
+    int bytes;
+    /* Code i's value, before any scale that lies outside the block. `zero` may be null. */
+    double (*decode)(const uint8_t *block, int i, const uint8_t *zero);
+} ref_format;
+
+/* Up to one with no name. */
+extern const ref_format ref_formats[];
+const ref_format *ref_format_of(moe_format format);
+
+/* The weight's values. A quantised one is given as bytes, with its format and blocks filled in. */
 moe_tensor ref_decoded_weight(moe_projection projection);
 
 typedef struct ref_adapter_grads {

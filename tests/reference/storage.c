@@ -43,7 +43,7 @@ void ref_release(int64_t mark)
 
 int64_t ref_element_bytes(moe_dtype dtype)
 {
-    if (dtype == MOE_E4M3 || dtype == MOE_E8M0)
+    if (dtype == MOE_E4M3 || dtype == MOE_E8M0 || dtype == MOE_U8)
         return 1;
     return dtype == MOE_F64 || dtype == MOE_I64 ? 8 : dtype == MOE_F16 || dtype == MOE_BF16 ? 2 : 4;
 }

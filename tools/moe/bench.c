@@ -39,8 +39,8 @@ static void count_work(report *r, const layer_case *model, operation op, double 
     const double k = r->shape.top_k;
     const double matrices = model->mlp.activation.gating == MOE_GATE_NONE ? 2 : 3;
     const double expert = matrices * hidden * (double)r->shape.width;
-    const moe_dtype codes = model->mlp.parameters.codes;
-    const double expert_bytes = expert * (codes == MOE_E2M1 ? 17. / 32 : codes ? 1 : size);
+    const moe_format codes = model->mlp.parameters.format;
+    const double expert_bytes = expert * (codes ? quantised_value_bytes(codes) : size);
     const double dense =
         op == LAYER ? hidden * (experts + matrices * (double)model->shared_width) : 0;
     if (op == ROUTE) {
@@ -66,8 +66,8 @@ static bool fits_in_memory(report r, const layer_case *model, operation op, bool
     const double operands = r.bytes[!forward_only];
     const double oracle = op >= ROUTE ? 24 * operands / (double)ref_element_bytes(r.dtype)
                                       : 48 * (double)r.shape.tokens * (double)r.shape.hidden;
-    const moe_dtype codes = op < ROUTE ? model->mlp.parameters.codes : 0;
-    const double decoded = codes == MOE_E2M1 ? 8 * operands : codes ? 4 * operands : 0;
+    const moe_format codes = op < ROUTE ? model->mlp.parameters.format : 0;
+    const double decoded = codes ? 4 * operands / quantised_value_bytes(codes) : 0;
     const double needed = (r.device.is_gpu ? 1.5 : 2.5) * operands + oracle + decoded;
     const double present = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
     if (needed > present)
@@ -153,11 +153,18 @@ static layer_case choose_model(const shape_options *given, bool is_gpu)
     return model;
 }
 
+static moe_format parse_format(const char *name)
+{
+    const char *names[64] = {NULL};
+    for (size_t i = 0; ref_formats[i].name && i + 1 < COUNT(names); i++)
+        names[i] = ref_formats[i].name;
+    return ref_formats[parse_choice("--weights", name, names)].format;
+}
+
 int bench_command(char **arguments)
 {
     static const char *const operations[] = {"layer", "experts", "route", "combine", NULL};
     static const char *const dtypes[] = {"fp32", "fp64", "fp16", "bf16", NULL};
-    static const char *const formats[] = {"mxfp4", "fp8", NULL};
     static report r = {.device.size = sizeof r.device, .operation = "layer"};
     const char *backend = NULL;
     const char *dtype = "bf16";
@@ -180,7 +187,7 @@ int bench_command(char **arguments)
         {"--experts E", "replaces its number of experts", &shape.experts},
         {"--top-k K", "replaces the number of experts that each token takes", &shape.top_k},
         {"--dtype TYPE", "bf16 (the default), fp32, fp16 or fp64", &dtype},
-        {"--weights FORMAT", "quantises the experts: mxfp4 or fp8", &r.weights},
+        {"--weights FORMAT", "quantises the experts, as in mxfp4 or fp8", &r.weights},
         {"--op NAME", "layer (the default), or a part of it: experts, route or combine", &r.operation},
         {"--forward", "inference only; up to 256 tokens, each call reads its weights from memory", .flag = &forward_only},
         {"--warm", "with --forward, leaves the weights in the caches between calls", .flag = &warm},
@@ -206,7 +213,7 @@ int bench_command(char **arguments)
     }
     layer_case model = choose_model(&shape, r.device.is_gpu);
     if (r.weights) {
-        model.mlp.parameters.codes = MOE_E2M1 + parse_choice("--weights", r.weights, formats);
+        model.mlp.parameters.format = parse_format(r.weights);
         model.mlp.parameters.layout = ROWS;
     }
     r.model = model.head.name;

@@ -12,19 +12,24 @@ typedef struct gemv_state {
     _Alignas(CACHE_LINE) gemv_inputs in[GEMV_ROWS];
     gemv_sums sums[GEMV_ROWS];
     gemv_sums run_sums[GEMV_ROWS];
-    moe_real decoded[GEMV_DEPTH]; /* a line of FP8 weights */
+    moe_real decoded[GEMV_DEPTH]; /* a line of quantised weights */
     mxfp4_state mxfp4;
     const char *loaded[GEMV_ROWS]; /* where each row of `in` came from, or null */
 } gemv_state;
 
 _Static_assert(sizeof(gemv_state) <= CPU_BUFFER_BYTES, "the state fits a thread's buffer");
 
+/* mxfp4_dots.h reorders the inputs, so it takes both weights or neither. */
+static int is_all_mxfp4(const moe_row_gemm_desc *desc)
+{
+    return desc->weight.dtype == MOE_E2M1 && !has_extra(desc, MOE_EXTRA_ENCODING);
+}
+
 static void stream_quantised(gemv_state *state, const band *rows, const moe_row_gemm_desc *desc,
                              const moe_tensor *weight, const part *of, const depth_run *run)
 {
-    const quant_lines from =
-        quant_lines_of(weight, scaling_of(desc, weight), rows->expert, of->first, run->first);
-    if (from.dtype == MOE_E2M1) {
+    const quant_lines from = quant_part(desc, weight, rows->expert, of->first, run->first);
+    if (is_all_mxfp4(desc)) {
         mxfp4_stream(rows->rows, state->run_sums, &state->mxfp4, state->in, &from, of->count,
                      run->count);
         return;
@@ -100,7 +105,7 @@ static void load_run_inputs(gemv_state *state, const row_job *job, const band *r
         widen(state->in[i], wanted[i], desc->in.dtype, 1, run->count);
         span_zero(state->in[i] + run->count, 2 * (int64_t)LANES);
     }
-    if (desc->weight.dtype == MOE_E2M1)
+    if (is_all_mxfp4(desc))
         mxfp4_arrange_inputs(&state->mxfp4, state->in, rows->rows, run->count);
 }
 
@@ -108,7 +113,7 @@ static gemv_state *begin_streaming(const row_job *job, const cpu_worker *worker)
 {
     gemv_state *state = worker->buffer;
     state->loaded[0] = NULL;
-    if (job->desc->weight.dtype == MOE_E2M1)
+    if (is_all_mxfp4(job->desc))
         mxfp4_fill_tables(&state->mxfp4);
     return state;
 }

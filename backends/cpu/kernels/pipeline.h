@@ -62,11 +62,15 @@ INLINE host_range packable(const source *from, host_range fetched)
 
 static void queue_lines(prefetch_queue *queue, const source *from, host_range lines)
 {
-    for (int64_t line = lines.begin; line < lines.end && from->stride == 1; line++)
-        prefetch_later(queue, from->line[line], run_bytes(from->dtype, from->length));
+    if (lines.begin >= lines.end || from->stride != 1)
+        return;
+    const int64_t bytes = moe_is_codes(from->dtype) ? quant_line_bytes(&from->quant, from->length)
+                                                    : from->length * moe_dtype_bytes(from->dtype);
+    for (int64_t line = lines.begin; line < lines.end; line++)
+        prefetch_later(queue, from->line[line], bytes);
 }
 
-/* Decodes one pack of a quantised weight's lines to what the packer takes. */
+/* Dequantises one pack of a quantised weight's lines to what the packer takes. */
 static void pack_quantised(packed *to, const source *from, int64_t line)
 {
     enum { LONGEST = BLOCK_DEPTH > BLOCK_COLUMNS ? BLOCK_DEPTH : BLOCK_COLUMNS };
@@ -90,7 +94,7 @@ static void pack_source(stage *to, int index, host_range lines)
     for (int64_t line = lines.begin; line < lines.end; line += PACK_LINES)
         if (index == 0)
             pack_left(to->left, &to->step.sources[index], line);
-        else if (is_quantised(to->step.sources[index].dtype))
+        else if (moe_is_codes(to->step.sources[index].dtype))
             pack_quantised(to->right, &to->step.sources[index], line);
         else
             pack_right(to->right, &to->step.sources[index], line);

@@ -10,7 +10,7 @@ static void describe_weights(source *to, const moe_row_gemm_desc *desc, int64_t 
                              const part *of, const depth_run *run)
 {
     const moe_tensor *weight = run->in_second ? &desc->weight2 : of->weight;
-    const int quant = is_quantised(weight->dtype);
+    const int quant = moe_is_quantised(weight);
     to->along_depth = quant ? !desc->scaling.is_transposed : weight->stride[2] <= weight->stride[1];
     to->lines = to->along_depth ? of->count : run->count;
     to->length = to->along_depth ? run->count : of->count;
@@ -18,10 +18,12 @@ static void describe_weights(source *to, const moe_row_gemm_desc *desc, int64_t 
     to->first_column = of->column;
     to->dtype = weight->dtype;
     if (quant)
-        to->quant = quant_lines_of(weight, scaling_of(desc, weight), expert, of->first, run->first);
+        to->quant = quant_part(desc, weight, expert, of->first, run->first);
     const char *first =
         quant ? (const char *)to->quant.codes : host_at3(weight, expert, of->first, run->first);
-    const int64_t bytes = run_bytes(weight->dtype, weight->stride[to->along_depth ? 1 : 2]);
+    const int64_t bytes =
+        quant ? to->quant.step
+              : weight->stride[to->along_depth ? 1 : 2] * moe_dtype_bytes(weight->dtype);
     for (int64_t line = 0; line < to->lines; line++)
         to->line[line] = first + line * bytes;
 }

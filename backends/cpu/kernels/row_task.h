@@ -55,9 +55,13 @@ static inline int has_extra(const moe_row_gemm_desc *desc, uint32_t extra)
     return (desc->head.extras & extra) != 0;
 }
 
-static inline const moe_scaling *scaling_of(const moe_row_gemm_desc *desc, const moe_tensor *weight)
+/* The part from element [expert,i,j] on, of either of the descriptor's quantised weights. */
+static inline quant_lines quant_part(const moe_row_gemm_desc *desc, const moe_tensor *weight,
+                                     int64_t expert, int64_t i, int64_t j)
 {
-    return weight == &desc->weight ? &desc->scaling : &desc->scaling2;
+    const int is_first = weight == &desc->weight;
+    return quant_lines_of(&desc->head, weight, is_first ? &desc->scaling : &desc->scaling2,
+                          is_first ? &desc->encoding : &desc->encoding2, expert, i, j);
 }
 
 /* How the epilogue pairs the sums. */

@@ -67,6 +67,28 @@ static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES
     }
 }
 
+#define TIER_DECODES
+typedef __m256i vec_ints;
+
+static inline vec_ints vec_load_bytes(const uint8_t *from)
+{
+    return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const void *)from));
+}
+
+/* Each index goes to the top byte of its lane, so that a shift extends what it finds. */
+static inline __attribute__((always_inline)) vec vec_look_up(const signed char table[16],
+                                                             vec_ints indices)
+{
+    const __m256i values = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    const __m256i found = _mm256_shuffle_epi8(values, _mm256_slli_epi32(indices, 24));
+    return _mm256_cvtepi32_ps(_mm256_srai_epi32(found, 24));
+}
+
+static inline float real_from_half(uint16_t bits)
+{
+    return _cvtsh_ss(bits);
+}
+
 /* The values have 16 bits, so a byte shuffle looks up each half. */
 #define TIER_LOOKS_UP
 #define TIER_INTEGER_ROWS 2

@@ -50,6 +50,29 @@ static inline void vec_store_f16(uint16_t *to, vec value)
     _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 }
 
+#define TIER_DECODES
+typedef __m512i vec_ints;
+
+static inline vec_ints vec_load_bytes(const uint8_t *from)
+{
+    return _mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)from));
+}
+
+static inline __attribute__((always_inline)) vec vec_look_up(const signed char table[16],
+                                                             vec_ints indices)
+{
+    vec values = {0};
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; i++)
+        values[i] = table[i];
+    return _mm512_permutexvar_ps(indices, values);
+}
+
+static inline float real_from_half(uint16_t bits)
+{
+    return _cvtsh_ss(bits);
+}
+
 #define TIER_LOOKS_UP
 typedef vec nibble_table;
 

@@ -1,6 +1,6 @@
 /* Quantised weights to 16 bits. A warp takes the same segment of a few neighbouring lines, so that
  * each lane has several loads under way. */
-#include "backends/gpu/quant/formats.h"
+#include "backends/gpu/quant/any_format.h"
 #include "backends/gpu/rows/segments.h"
 #include "backends/gpu/slots.h"
 #include "backends/gpu/support/row_map.h"
@@ -10,7 +10,8 @@ namespace moe
 namespace
 {
 
-constexpr int lines_at_once = 8;
+template <typename Format>
+constexpr int lines_of_a_warp = is_same<Format, AnyFormat> ? 1 : 8;
 
 template <typename Format, typename T>
 struct Params {
@@ -24,6 +25,7 @@ struct Params {
 template <typename Format, typename T>
 __global__ void __launch_bounds__(Segments::threads) dequantise_kernel(const Params<Format, T> p)
 {
+    constexpr int lines_at_once = lines_of_a_warp<Format>;
     int column;
     const int64_t group = p.segments.locate(&column);
     const int width = p.segments.width;
@@ -51,16 +53,17 @@ __global__ void __launch_bounds__(Segments::threads) dequantise_kernel(const Par
 moe_status dequantise(moe_launch *launch, const moe_widen_desc &desc)
 {
     const Device &device = device_of(launch);
-    const Segments segments(device, ceil_div(desc.out.shape[1], lines_at_once), desc.out.shape[2]);
-    Grid grid = segments.grid(device);
-    grid.blocks_y = desc.map.experts;
-    return with_format(desc.weight.dtype, [&](auto format) {
+    return with_any_format(desc.head, desc.weight.dtype, [&](auto format) {
         return with_16_bit_type(desc.out.dtype, [&](auto type) {
             using Format = decltype(format);
             using T = decltype(type);
+            const Segments segments(device, ceil_div(desc.out.shape[1], lines_of_a_warp<Format>),
+                                    desc.out.shape[2]);
+            Grid grid = segments.grid(device);
+            grid.blocks_y = desc.map.experts;
             const Params<Format, T> params = {segments,
                                               desc.map,
-                                              {desc.weight, desc.scaling},
+                                              {desc.weight, desc.scaling, desc.encoding},
                                               data_of<T>(desc.out),
                                               int(desc.out.shape[1])};
             return enqueue(launch, dequantise_kernel<Format, T>, grid, params);

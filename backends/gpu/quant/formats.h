@@ -1,8 +1,8 @@
-/* Quantised weights as a kernel sees them. A *line* is the codes of one output. */
+/* The formats that have fast kernels, as those see them. A *line* is the codes of one output. */
 #ifndef MOE_GPU_QUANT_FORMATS_H
 #define MOE_GPU_QUANT_FORMATS_H
 
-#include "backends/common/formats.h"
+#include "backends/common/formats/small_floats.h"
 #include "backends/gpu/support/chunk.h"
 
 namespace moe
@@ -28,6 +28,7 @@ struct Fp8 {
     }
 };
 
+/* Only for a descriptor without MOE_EXTRA_ENCODING, which can have no other format. */
 template <typename Body>
 auto with_format(moe_dtype dtype, Body body)
 {
@@ -104,7 +105,7 @@ struct QuantWeight {
     unsigned block_out, block_in;
 
     QuantWeight() = default;
-    QuantWeight(const moe_tensor &weight, const moe_scaling &scaling)
+    QuantWeight(const moe_tensor &weight, const moe_scaling &scaling, const moe_encoding &)
         : codes(data_of<uint8_t>(weight)), scales(data_of<typename Format::Scale>(scaling.scales)),
           code_stride{weight.stride[0] * Format::width / 8, weight.stride[1] * Format::width / 8},
           scale_stride{scaling.scales.stride[0], scaling.scales.stride[1],

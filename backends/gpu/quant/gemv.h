@@ -1,5 +1,6 @@
 /* What the decoding kernels for quantised weights share. They read the codes where they lie, once
- * for every few rows of an expert. With more rows than that repays, core widens the weights. */
+ * for every few rows of an expert. With more rows than that repays, core dequantises the weights.
+ */
 #ifndef MOE_GPU_QUANT_GEMV_H
 #define MOE_GPU_QUANT_GEMV_H
 
@@ -21,8 +22,8 @@ struct QuantGemvParams : RowGemm<T, Act> {
     QuantGemvParams(const moe_launch *launch, const moe_row_gemm_desc &desc, int columns)
         : RowGemm<T, Act>(launch, desc, quant_tile_rows, columns),
           quant{{desc.scaling.is_transposed ? moe_tensor_transpose(desc.weight) : desc.weight,
-                 desc.scaling},
-                {desc.weight2, desc.scaling2}}
+                 desc.scaling, desc.encoding},
+                {desc.weight2, desc.scaling2, desc.encoding2}}
     {
     }
 

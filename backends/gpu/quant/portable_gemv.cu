@@ -1,5 +1,6 @@
 /* Decoding with quantised weights, on any device and at any address. A tile is 8 rows by 32
  * columns. A warp takes four of its lines at a time, with a chunk of their depth to each lane. */
+#include "backends/gpu/quant/any_format.h"
 #include "backends/gpu/quant/gemv.h"
 #include "backends/gpu/support/maths.h"
 
@@ -8,7 +9,7 @@ namespace moe
 namespace
 {
 
-constexpr int threads = 256, rows = quant_tile_rows, columns = 32, lines_at_once = 4;
+constexpr int threads = 256, rows = quant_tile_rows, columns = 32;
 constexpr int back_columns = threads / rows * chunk_size;
 
 template <typename Format, typename T>
@@ -17,6 +18,7 @@ using Params = QuantGemvParams<Format, T, Activation<float>>;
 template <typename Format, typename T>
 __global__ void __launch_bounds__(threads) quant_kernel(const Params<Format, T> p)
 {
+    constexpr int lines_at_once = is_same<Format, AnyFormat> ? 1 : 4;
     __shared__ RowList<float, rows> list;
     __shared__ Pack<float> staged_packs[rows * columns / 4];
     float *const staged = reinterpret_cast<float *>(staged_packs);
@@ -70,7 +72,8 @@ __global__ void __launch_bounds__(threads) quant_kernel(const Params<Format, T> 
 }
 
 /* On the way back a line is a step of the depth, and a thread has a chunk of one row. This is
- * slower than widening, and only stands in for a port's kernel that an address does not fit. */
+ * slower than dequantising first, and only stands in for a port's kernel that an address does not
+ * fit. */
 template <typename Format, typename T>
 __global__ void __launch_bounds__(threads) quant_back_kernel(const Params<Format, T> p)
 {
@@ -104,19 +107,27 @@ __global__ void __launch_bounds__(threads) quant_back_kernel(const Params<Format
 bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
     *scratch_bytes = scale_parts_bytes(desc, back_columns);
-    return quant_tiles_accept(desc);
+    if (!(desc.head.extras & MOE_EXTRA_ENCODING))
+        return quant_tiles_accept(desc);
+    /* The generic decoders are slow, so they take only what needs one pass over the codes. */
+    moe_row_gemm_desc rest = desc;
+    rest.head.extras &= ~uint32_t(MOE_EXTRA_ENCODING);
+    return quant_tiles_accept(rest) && desc.map.rows <= int64_t(desc.map.experts) * rows;
 }
 
 moe_status launch_tiles(moe_launch *launch, const moe_row_gemm_desc &desc)
 {
     const bool back = desc.scaling.is_transposed;
-    return with_format(desc.weight.dtype, [&](auto format) {
+    return with_any_format(desc.head, desc.weight.dtype, [&](auto format) {
         return with_16_bit_type(desc.in.dtype, [&](auto type) {
             using Format = decltype(format);
             using T = decltype(type);
-            return run_row_gemm(
-                launch, desc, back ? quant_back_kernel<Format, T> : quant_kernel<Format, T>,
-                Params<Format, T>(launch, desc, back ? back_columns : columns), threads, 0);
+            auto kernel = quant_kernel<Format, T>;
+            if constexpr (!is_same<Format, AnyFormat>) /* no port takes those on the way back */
+                kernel = back ? quant_back_kernel<Format, T> : kernel;
+            return run_row_gemm(launch, desc, kernel,
+                                Params<Format, T>(launch, desc, back ? back_columns : columns),
+                                threads, 0);
         });
     });
 }

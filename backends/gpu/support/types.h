@@ -160,10 +160,10 @@ struct alignas(16) Pack {
     }
 };
 
-/* Of any type that has whole bytes. */
+/* For MOE_E2M1, of a pair of elements. */
 inline int size_of(moe_dtype dtype)
 {
-    if (dtype == MOE_E4M3 || dtype == MOE_E8M0)
+    if (dtype >= MOE_E2M1)
         return 1;
     return dtype == MOE_F64 || dtype == MOE_I64 ? 8 : dtype == MOE_F16 || dtype == MOE_BF16 ? 2 : 4;
 }

@@ -1,4 +1,5 @@
-/* Quantised weights to plain ones. The CPU's GEMMs decode in place, so this serves other drivers.
+/* Quantised weights to plain ones. The CPU's GEMMs dequantise as they go, so this serves other
+ * drivers.
  */
 #ifndef MOE_CPU_KERNELS_QUANT_DEQUANTISE_H
 #define MOE_CPU_KERNELS_QUANT_DEQUANTISE_H
@@ -15,8 +16,8 @@ static void dequantise_work(const void *job, const cpu_worker *worker)
         const host_range rows = host_map_rows(&desc->map, expert, expert + 1);
         for (int64_t first = 0; rows.end > rows.begin && first < out->shape[2]; first += SPAN) {
             const int64_t count = host_min(SPAN, out->shape[2] - first);
-            const quant_lines from =
-                quant_lines_of(&desc->weight, &desc->scaling, expert, line, first);
+            const quant_lines from = quant_lines_of(&desc->head, &desc->weight, &desc->scaling,
+                                                    &desc->encoding, expert, line, first);
             moe_real values[SPAN];
             dequantise_line(values, &from, 0, count);
             narrow(host_at3(out, expert, line, first), out->dtype, 1, values, count);

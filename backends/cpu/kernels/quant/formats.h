@@ -1,130 +1,160 @@
-/* Quantised weights, decoded to moe_real a line at a time. */
+/* Quantised weights in any format, dequantised to moe_real a line at a time. */
 #ifndef MOE_CPU_KERNELS_QUANT_FORMATS_H
 #define MOE_CPU_KERNELS_QUANT_FORMATS_H
 
-#include "backends/common/formats.h"
-#include "backends/cpu/kernels/span.h"
+#include "backends/cpu/kernels/quant/lanes.h"
 
-enum { CODE_RUN = 32 /* codes that share a scale in every format */ };
+#include "backends/common/formats/line.h"
+#include "backends/common/formats/traits.h"
+
+enum { CODE_RUN = 32 /* a part of a line starts at a multiple of this */ };
 
 /* Part of one expert's weight, as it is stored: each line is one output's codes. */
 typedef struct quant_lines {
-    moe_dtype dtype;
     const moe_scaling *scaling;
-    const uint8_t *codes; /* the part's first */
+    const moe_encoding *encoding;
+    const uint8_t *codes; /* the block that holds the part's first */
     int64_t step;         /* from line to line, in bytes */
     int64_t expert;
     int64_t first_line;
-    int64_t first_column; /* a multiple of CODE_RUN */
+    int64_t first_column;
 } quant_lines;
 
-INLINE int is_quantised(moe_dtype dtype)
-{
-    return dtype == MOE_E2M1 || dtype == MOE_E4M3;
-}
-
-INLINE int64_t run_bytes(moe_dtype dtype, int64_t count)
-{
-    return dtype == MOE_E2M1 ? count / 2 : count * moe_dtype_bytes(dtype);
-}
-
 /* The part from element [expert,i,j] on, of a weight as its descriptor has it. */
-static inline quant_lines quant_lines_of(const moe_tensor *weight, const moe_scaling *scaling,
-                                         int64_t expert, int64_t i, int64_t j)
+static quant_lines quant_lines_of(const moe_desc *head, const moe_tensor *weight,
+                                  const moe_scaling *scaling, const moe_encoding *encoding,
+                                  int64_t expert, int64_t i, int64_t j)
 {
-    const int64_t first =
-        expert * weight->stride[0] + i * weight->stride[1] + j * weight->stride[2];
     const int transposed = scaling->is_transposed;
-    return (quant_lines){weight->dtype,
-                         scaling,
-                         (const uint8_t *)host_data(weight) + run_bytes(weight->dtype, first),
-                         run_bytes(weight->dtype, weight->stride[transposed ? 2 : 1]),
-                         expert,
-                         transposed ? j : i,
-                         transposed ? i : j};
+    quant_lines part = {.scaling = scaling,
+                        .encoding = moe_encoding_of(head, weight, encoding),
+                        .step = moe_stride_bytes(weight, transposed ? 2 : 1),
+                        .expert = expert,
+                        .first_line = transposed ? j : i,
+                        .first_column = transposed ? i : j};
+    const moe_traits traits = moe_traits_of(part.encoding->format);
+    part.codes = (const uint8_t *)host_data(weight) + expert * moe_stride_bytes(weight, 0) +
+                 part.first_line * part.step +
+                 (int64_t)((int32_t)part.first_column / traits.values) * traits.bytes;
+    return part;
 }
 
-/* Where a line's first scale lies among `scales`. */
-INLINE int64_t first_scale(const quant_lines *from, int64_t line)
+/* The bytes from `codes` on that hold the part's first `count` codes of a line. */
+static inline int64_t quant_line_bytes(const quant_lines *from, int64_t count)
 {
-    const int64_t *stride = from->scaling->scales.stride;
-    return from->expert * stride[0] +
-           (int32_t)(from->first_line + line) / from->scaling->block_out * stride[1] +
-           (int32_t)from->first_column / from->scaling->block_in * stride[2];
+    const moe_traits traits = moe_traits_of(from->encoding->format);
+    return moe_divide_up(from->first_column % traits.values + count, traits.values) * traits.bytes;
 }
 
-INLINE moe_real e8m0_value(uint32_t scale)
+/* Where a line's first scale in the part lies among the scales, or its zero point among those. */
+INLINE int64_t first_block(const moe_tensor *of, const quant_lines *from, int64_t line)
 {
-    return host_bits_float(MOE_E8M0_AS_FLOAT_BITS(scale));
+    return from->expert * of->stride[0] +
+           (int32_t)(from->first_line + line) / from->scaling->block_out * of->stride[1] +
+           (int32_t)from->first_column / from->scaling->block_in * of->stride[2];
 }
 
-/* A run of codes as fp16 values that are too small by code_factor. */
-INLINE void codes_to_halves(uint16_t to[CODE_RUN], const uint8_t *codes, moe_dtype dtype)
+/* With constant traits, what the format lacks or fixes costs nothing. */
+INLINE moe_line line_of(const quant_lines *from, moe_traits traits, int64_t line)
 {
-    if (dtype == MOE_E2M1) {
-        uint32_t pairs[CODE_RUN / 2];
-        for (int i = 0; i < CODE_RUN / 2; i++) {
-            const uint32_t both = (uint32_t)codes[i] << 12 | (uint32_t)codes[i] << 24;
-            pairs[i] = MOE_CODES_AS_HALVES(both, 0x10001U, 4, MOE_E2M1_EXPONENT, MOE_F16_EXPONENT);
-        }
-        memcpy(to, pairs, sizeof pairs);
-        return;
+    const moe_tensor *scales = &from->scaling->scales;
+    const moe_tensor *zero_points = &from->encoding->zero_points;
+    const moe_tensor *tensor_scale = &from->encoding->tensor_scale;
+    moe_line result = {.codes = from->codes + line * from->step, .tensor_scale = 1};
+    if (traits.scales) {
+        result.scale_dtype =
+            traits.scales & (traits.scales - 1) ? scales->dtype : __builtin_ctz(traits.scales);
+        const int64_t size = moe_dtype_bytes(result.scale_dtype);
+        result.scales = (const uint8_t *)host_data(scales) + first_block(scales, from, line) * size;
+        result.scale_step = scales->stride[2] * size;
     }
-    for (int i = 0; i < CODE_RUN; i++) {
-        const uint16_t code = (uint16_t)(codes[i] << 8);
-        const uint16_t nan = MOE_E4M3_NAN_SIGNS(code, 0x100) >> 1; /* the rest is set already */
-        to[i] =
-            (uint16_t)(MOE_CODES_AS_HALVES(code, 1, 8, MOE_E4M3_EXPONENT, MOE_F16_EXPONENT) | nan);
+    if (traits.options & MOE_ZERO_POINTS && zero_points->dtype) {
+        result.zero_points =
+            (const uint8_t *)host_data(zero_points) + first_block(zero_points, from, line);
+        result.zero_step = zero_points->stride[2];
     }
+    if (traits.options & MOE_TENSOR_SCALE)
+        result.tensor_scale =
+            ((const float *)host_data(tensor_scale))[from->expert * tensor_scale->stride[0]];
+    return result;
 }
 
-INLINE moe_real code_factor(moe_dtype dtype)
-{
-    return dtype == MOE_E2M1 ? 1 << MOE_CODES_SHORTFALL(MOE_E2M1_EXPONENT, MOE_F16_EXPONENT)
-                             : 1 << MOE_CODES_SHORTFALL(MOE_E4M3_EXPONENT, MOE_F16_EXPONENT);
-}
-
-INLINE void dequantise_run(moe_real *to, const uint8_t *codes, moe_dtype dtype, moe_real scale)
+/* FP8 goes through 16-bit lanes, which takes half the instructions of its decoder. */
+INLINE void dequantise_fp8_run(moe_real *to, const uint8_t *codes, float scale)
 {
     uint16_t halves[CODE_RUN];
-    codes_to_halves(halves, codes, dtype);
+    for (int i = 0; i < CODE_RUN; i++) {
+        const uint16_t top = (uint16_t)(codes[i] << 8);
+        halves[i] = (uint16_t)MOE_E4M3_AS_HALF(top);
+    }
     UNROLL
     for (int i = 0; i < CODE_RUN; i += LANES)
-        vec_store(to + i, vec_load_f16(halves + i) * code_factor(dtype) * scale);
+        vec_store(to + i, vec_load_f16(halves + i) * MOE_E4M3_HALF_FACTOR * scale);
 }
 
-INLINE void dequantise_line_of(moe_real *to, const quant_lines *from, moe_dtype dtype, int64_t line,
-                               int64_t count)
+/* `run` codes that share a scale. They are stored last: for all that the compiler knows a store
+ * changes the block, whose own scales it would then work out again. */
+INLINE void dequantise_run(moe_real *to, moe_format format, const uint8_t *codes, unsigned column,
+                           int run, float scale, int zero)
 {
-    const uint8_t *codes = from->codes + line * from->step;
-    const void *scales = host_data(&from->scaling->scales);
-    const int64_t stride = from->scaling->scales.stride[2];
-    const int32_t block = from->scaling->block_in;
-    int64_t at = first_scale(from, line);
-    int32_t within = (int32_t)from->first_column % block;
-    for (int64_t first = 0; first < count; first += CODE_RUN) {
-        const moe_real scale = dtype == MOE_E2M1 ? e8m0_value(((const uint8_t *)scales)[at])
-                                                 : ((const float *)scales)[at];
-        if (first + CODE_RUN <= count) {
-            dequantise_run(to + first, codes + run_bytes(dtype, first), dtype, scale);
-        } else {
-            uint8_t last[CODE_RUN] = {0};
-            memcpy(last, codes + run_bytes(dtype, first), (size_t)run_bytes(dtype, count - first));
-            dequantise_run(to + first, last, dtype, scale);
-        }
-        within += CODE_RUN;
-        at += within == block ? stride : 0;
+    if (format == MOE_FORMAT_FP8) {
+        dequantise_fp8_run(to, codes + column, scale);
+        return;
+    }
+    moe_floats values[CODE_RUN / LANES];
+    UNROLL
+    for (int i = 0; i < run / LANES; i++)
+        values[i] = moe_decode(format, codes, column | i * LANES, LANES, zero) * scale;
+    UNROLL
+    for (int64_t i = 0; i < run / LANES; i++)
+        vec_store(to + i * LANES, __builtin_convertvector(values[i], vec));
+}
+
+INLINE void dequantise_line_as(moe_format format, moe_real *to, const quant_lines *from,
+                               int64_t line, int count)
+{
+    const moe_traits traits = moe_traits_of(format);
+    const moe_line stored = line_of(from, traits, line);
+    const int run = traits.block_in % CODE_RUN ? CODE_RUN / 2 : CODE_RUN;
+    const unsigned block =
+        traits.options & MOE_ANY_BLOCKS ? from->scaling->block_in : traits.block_in;
+    const unsigned skipped = (unsigned)from->first_column % traits.values;
+    unsigned within = (unsigned)from->first_column % block;
+    unsigned index = 0;
+    for (int first = 0; first < count; first += run) {
+        const float scale = moe_line_scale(stored, index);
+        const int zero = moe_line_zero(stored, index);
+        const unsigned column = (skipped + first) / run * run;
+        if (traits.values % run == 0 || first + run <= count)
+            dequantise_run(to + first, format, stored.codes, column, run, scale, zero);
+        else
+            for (int i = 0; first + i < count; i += LANES)
+                vec_store(to + first + i,
+                          __builtin_convertvector(moe_decode(format, stored.codes, column + i,
+                                                             count - first - i, zero) *
+                                                      scale,
+                                                  vec));
+        within += run;
+        index += within == block;
         within = within == block ? 0 : within;
     }
 }
 
-/* Writes `count` values, rounded up to whole runs. */
+#define DEQUANTISE_AS(format, ...)                                                                 \
+    case format:                                                                                   \
+        dequantise_line_as(format, to, from, line, (int)count);                                    \
+        break;
+
+/* Writes `count` values, and perhaps more up to a whole run. */
 static void dequantise_line(moe_real *to, const quant_lines *from, int64_t line, int64_t count)
 {
-    if (from->dtype == MOE_E2M1)
-        dequantise_line_of(to, from, MOE_E2M1, line, count);
-    else
-        dequantise_line_of(to, from, MOE_E4M3, line, count);
+    if ((int)REAL == MOE_F64) /* core takes no codes beside fp64 */
+        return;
+    switch (from->encoding->format) {
+        MOE_EACH_FORMAT(DEQUANTISE_AS)
+    default: /* `query` declines it */
+        break;
+    }
 }
 
 #endif

@@ -66,11 +66,11 @@ typedef struct mxfp4_state {
 static void mxfp4_fill_tables(mxfp4_state *state)
 {
     static const uint8_t all_codes[CODE_RUN / 2] = {0x10, 0x32, 0x54, 0x76, 0x98, 0xba, 0xdc, 0xfe};
-    dequantise_run(state->values, all_codes, MOE_E2M1, 1);
+    dequantise_run(state->values, MOE_FORMAT_MXFP4, all_codes, 0, CODE_RUN, 1, -1);
     state->codes = nibble_table_of(state->values);
     for (uint32_t scale = 0; scale < 256; scale++)
         for (int i = 0; i < RUN_WORDS; i++)
-            state->scales[scale][i] = e8m0_value(scale);
+            state->scales[scale][i] = host_bits_float(MOE_E8M0_AS_FLOAT_BITS(scale));
 #ifdef TIER_INTEGER_ROWS
     state->integers = integer_table_of(state->values);
 #endif
@@ -212,7 +212,7 @@ INLINE void mxfp4_dot_lines(int rows, gemv_sums *sums, const mxfp4_state *state,
                             int64_t scale_stride)
 {
     const moe_tensor *scales = &from->scaling->scales;
-    const uint8_t *first = (const uint8_t *)host_data(scales) + first_scale(from, 0);
+    const uint8_t *first = (const uint8_t *)host_data(scales) + first_block(scales, from, 0);
     for (int64_t turn = 0; turn * code_streams(rows) < lines; turn++) {
         mxfp4_places at = {.scale_stride = scale_stride};
         vec dots[CODE_STREAMS][GEMV_ROWS] = {{{0}}};

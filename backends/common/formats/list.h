@@ -1,0 +1,28 @@
+/* Every weight format, one row each. Core's checks, every driver's generic kernels and the Python
+ * binding are made from this list. It is valid C, CUDA C++ and OpenCL C.
+ *
+ *   format, name   its moe_format, and its name in messages and in Python
+ *   decoder        the function that gives its codes' values: see decoder.h
+ *   codes          the weight's type in a descriptor: MOE_U8, unless a code has a type of its own
+ *   values, bytes  a line is whole blocks of this many values, each in this many bytes. `values` is
+ *                  16 or a multiple of 32, or 1 for codes of one byte
+ *   scales         the types that its scales may have, as bits; 0 if they lie inside the blocks
+ *   out, in        the outputs and inputs that share a scale. `in` is a multiple of 16, and of
+ * `values` options        the bits below */
+#ifndef MOE_COMMON_FORMATS_LIST_H
+#define MOE_COMMON_FORMATS_LIST_H
+
+enum {
+    MOE_ANY_BLOCKS = 1,  /* `out` and `in` are only defaults. `values` may then be at most 32 */
+    MOE_ZERO_POINTS = 2, /* it may have one beside each scale */
+    MOE_TENSOR_SCALE = 4 /* it has a further scale for each expert */
+};
+
+/* clang-format off */
+#define MOE_EACH_FORMAT(X) \
+    X(MOE_FORMAT_MXFP4, "mxfp4", moe_decode_mxfp4, MOE_E2M1, 32, 16, 1 << MOE_E8M0, 1, 32, 0) \
+    X(MOE_FORMAT_FP8, "fp8", moe_decode_fp8, MOE_E4M3, 1, 1, 1 << MOE_F32, 128, 128, MOE_ANY_BLOCKS) \
+    /* the end of the list */
+/* clang-format on */
+
+#endif

@@ -1,0 +1,7 @@
+"""A class for each quantised format: its tensors, and how they fill in a `moe_projection`."""
+
+from .fp8 import Fp8
+from .mxfp4 import Mxfp4
+from .quantised import Projection, Quantised
+
+__all__ = ["Fp8", "Mxfp4", "Projection", "Quantised"]

@@ -1,0 +1,45 @@
+"""What the formats share."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._arguments import check_tensor
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None = None
+    py_sum: Tensor | None = None  # what the weight's gradient is added to
+    scales: Tensor | None = None
+    block_out: int | None = None
+    block_in: int | None = None
+    lora_a: Tensor | None = None
+    lora_b: Tensor | None = None
+    format: str | None = None  # a name in backends/common/formats/list.h
+    zero_points: Tensor | None = None
+    tensor_scale: Tensor | None = None
+
+
+class Quantised(ABC):
+    """A frozen weight in one of the quantised formats."""
+
+    @abstractmethod
+    def _projection(self, name: str) -> Projection:
+        """Checks what the library cannot, and calls this weight `name` if it is refused."""
+
+    def _field(self, name: str, field: str, *dtypes: torch.dtype) -> Tensor:
+        """One of this weight's tensors, which must be frozen and have one of these types."""
+        tensor: Tensor = getattr(self, field)
+        check_tensor(f"{name}.{field}", tensor)
+        if tensor.dtype not in dtypes:
+            expected = " or ".join(map(str, dtypes))
+            raise ValueError(f"{name}.{field}: expected {expected}, got {tensor.dtype}")
+        if tensor.requires_grad and torch.is_grad_enabled():
+            raise ValueError(
+                f"{name}: a quantised weight has no gradient; freeze it and its scales, "
+                "and train a LoRA beside it"
+            )
+        return tensor
