@@ -15,6 +15,7 @@ from ._parallel import ExpertParallel
 from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
 from ._rows import combine, combine_product, dispatch, grouped_linear
+from ._torchtitan import patch_torchtitan
 from ._transformers import Changes, from_pretrained, patch
 from ._weights import LoRA
 
@@ -47,6 +48,7 @@ __all__ = [
     "grouped_linear",
     "layer",
     "patch",
+    "patch_torchtitan",
     "plan",
     "route",
     "set_batch_invariant",
