@@ -14,6 +14,9 @@ enum {
     MOE_FORMAT_MXFP4 = 1,
     /* MOE_E4M3 codes, and an fp32 scale for each block: any, and by default 128 by 128. */
     MOE_FORMAT_FP8 = 2,
+    /* MOE_E2M1 codes, and a MOE_E4M3 scale for each whole block of 1 by 16, which is first
+     * multiplied by its expert's `tensor_scale`. */
+    MOE_FORMAT_NVFP4 = 3,
 };
 
 #endif

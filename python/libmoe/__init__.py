@@ -7,7 +7,7 @@ from ._activation import Activation, activate
 from ._cpu_pool import empty_cache
 from ._device import DeviceInfo, describe, set_batch_invariant
 from ._experts import experts
-from ._formats import Fp8, Mxfp4
+from ._formats import Fp8, Mxfp4, Nvfp4
 from ._layer import LayerRouting, SharedExpert, layer
 from ._module import MoE, MoEStatistics
 from ._own_buffers import workspace_size
@@ -34,6 +34,7 @@ __all__ = [
     "MoE",
     "MoEStatistics",
     "Mxfp4",
+    "Nvfp4",
     "Plan",
     "SharedExpert",
     "activate",

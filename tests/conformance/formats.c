@@ -15,9 +15,12 @@
 
 static const experts_case in_experts[] = {
     IN_EXPERTS("mxfp4-bytes", 32, FORMAT(MXFP4), .as_bytes = true),
+    IN_EXPERTS("nvfp4", 16, FORMAT(NVFP4)),
+    IN_EXPERTS("nvfp4-wide", 176, FORMAT(NVFP4), .as_bytes = true),
 
     {{"mixed-mxfp4-fp8", COMMON, SMALL}, {3, 160, 32, 3, 2}, WILD, INFERENCE, {{FORMAT(MXFP4)}, .two_tensors = true, .up_format = MOE_FORMAT_FP8}},
     {{"mixed-blocks", COMMON, NORMAL}, {60, 416, 32, 3, 2}, WILD, 0, {{FORMAT(FP8), .block = {3, 96}}, .two_tensors = true, .up_format = MOE_FORMAT_FP8, .down_format = MOE_FORMAT_MXFP4}, .weight_on_input = true},
+    {{"mixed-nvfp4-mxfp4", COMMON, SMALL, .dense = true}, {3, 160, 32, 3, 2}, WILD, 0, {{FORMAT(MXFP4)}, .two_tensors = true, .up_format = MOE_FORMAT_NVFP4}, .weight_on_input = true},
 };
 
 typedef struct value_case {
@@ -31,6 +34,7 @@ typedef struct value_case {
 static const value_case values[] = {
     VALUES_OF("mxfp4", 96, FORMAT(MXFP4)),
     VALUES_OF("fp8", 77, FORMAT(FP8), .block = {5, 32}),
+    VALUES_OF("nvfp4", 112, FORMAT(NVFP4)),
 };
 /* clang-format on */
 

@@ -1,5 +1,4 @@
-/* Random quantised weights, in every format. Unless the case is dense, they have so few significant
- * bits that 16-bit types hold every weight exactly, and so z is exact too. */
+/* Random quantised weights, in every format. */
 #include "parameters.h"
 
 #include <math.h>
@@ -19,6 +18,7 @@ typedef struct recipe {
 static const recipe recipes[] = {
     {MOE_FORMAT_MXFP4, MOE_E2M1, MOE_E8M0, {1, 32}, 3},
     {MOE_FORMAT_FP8, MOE_E4M3, MOE_F32, {128, 128}, 100},
+    {MOE_FORMAT_NVFP4, MOE_E2M1, MOE_E4M3, {1, 16}, 300, .has_tensor_scale = true},
 };
 /* clang-format on */
 
@@ -41,7 +41,7 @@ double quantised_value_bytes(moe_format format)
 
 bool has_exact_values(const check *c, parameter_options options)
 {
-    return options.format == MOE_FORMAT_MXFP4 || !c->dense;
+    return options.format == MOE_FORMAT_MXFP4 || (options.format == MOE_FORMAT_FP8 && !c->dense);
 }
 
 uint8_t *byte_at(moe_tensor host, int64_t line, int64_t column)
@@ -91,8 +91,8 @@ static void draw_scales(check *c, moe_tensor scales, int exponent, int steps)
 {
     if (scales.dtype == MOE_E8M0)
         draw_bytes(c, scales, 126 + exponent, 3);
-    else if (scales.dtype == MOE_E4M3) /* about 1, or any but NaN: a tensor's scale does the rest */
-        draw_bytes(c, scales, steps ? 48 : 0, steps ? 16 : 127);
+    else if (scales.dtype == MOE_E4M3) /* any but NaN: the tensor's scale does the rest */
+        draw_bytes(c, scales, 0, 127);
     else
         draw_between(c, scales, ldexp(0.75, exponent), ldexp(2, exponent),
                      steps ? ldexp(1. / steps, exponent) : 0);
@@ -104,6 +104,7 @@ void draw_quantised(check *c, const char *name, parameter_options options, exten
     const recipe *how = recipe_of(options.format);
     const ref_format *format = ref_format_of(options.format);
     const int exponent = (int)floor(log2(amplitude / sqrt(3) / how->typical));
+    /* With few steps 16-bit types hold every FP8 weight exactly, and so z is exact too. */
     const int steps = c->dense || c->dtype == MOE_F32 ? 0 : 4;
     const int last = shape.rank - 1;
     device->block_out = options.block[0];
@@ -125,14 +126,14 @@ void draw_quantised(check *c, const char *name, parameter_options options, exten
 
     const operand scales =
         input(c, "scales", options.scales ? options.scales : how->scales, blocks, options.layout);
-    draw_scales(c, scales.host, exponent, how->has_tensor_scale && !c->dense ? 2 : steps);
+    draw_scales(c, scales.host, exponent, steps);
     host->scales = scales.host;
     device->scales = scales.device;
     if (how->has_tensor_scale) {
         const operand each =
             input(c, "tensor_scale", MOE_F32, dims1(shape.rank == 3 ? shape.size[0] : 1),
                   options.layout == SPREAD ? SPREAD : ROWS);
-        draw_scales(c, each.host, exponent, steps / 2);
+        draw_scales(c, each.host, exponent, steps);
         host->tensor_scale = each.host;
         device->tensor_scale = each.device;
     }

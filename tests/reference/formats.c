@@ -39,6 +39,7 @@ static double e4m3(const uint8_t *block, int i, const uint8_t *zero)
 const ref_format ref_formats[] = {
     {MOE_FORMAT_MXFP4, "mxfp4", 32, 16, e2m1},
     {MOE_FORMAT_FP8, "fp8", 1, 1, e4m3},
+    {MOE_FORMAT_NVFP4, "nvfp4", 16, 8, e2m1},
     {0}};
 /* clang-format on */
 

@@ -8,6 +8,7 @@
 
 #include "backends/common/formats/fp8.h"
 #include "backends/common/formats/mxfp4.h"
+#include "backends/common/formats/nvfp4.h"
 
 /* Each pointer is to the line's first. */
 typedef struct moe_line {

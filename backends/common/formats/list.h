@@ -22,6 +22,7 @@ enum {
 #define MOE_EACH_FORMAT(X) \
     X(MOE_FORMAT_MXFP4, "mxfp4", moe_decode_mxfp4, MOE_E2M1, 32, 16, 1 << MOE_E8M0, 1, 32, 0) \
     X(MOE_FORMAT_FP8, "fp8", moe_decode_fp8, MOE_E4M3, 1, 1, 1 << MOE_F32, 128, 128, MOE_ANY_BLOCKS) \
+    X(MOE_FORMAT_NVFP4, "nvfp4", moe_decode_nvfp4, MOE_E2M1, 16, 8, 1 << MOE_E4M3, 1, 16, MOE_TENSOR_SCALE) \
     /* the end of the list */
 /* clang-format on */
 

@@ -2,6 +2,7 @@
 
 from .fp8 import Fp8
 from .mxfp4 import Mxfp4
+from .nvfp4 import Nvfp4
 from .quantised import Projection, Quantised
 
-__all__ = ["Fp8", "Mxfp4", "Projection", "Quantised"]
+__all__ = ["Fp8", "Mxfp4", "Nvfp4", "Projection", "Quantised"]
