@@ -101,6 +101,19 @@ def never_compiled(function: Function) -> Function:
     return wrapped
 
 
+def constant(function: Function) -> Function:
+    """Has torch.compile call the function while it traces, and keep the result.
+
+    This is torch.compiler.assume_constant_result, which would import the compiler.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks) or bool(module._forward_pre_hooks)
+
+
 def ends_recomputation(error: Exception) -> bool:
     """Activation checkpointing stops a recomputation early with an exception of its own."""
     return type(error).__module__ == "torch.utils.checkpoint"

@@ -12,6 +12,7 @@ from torch.nn.utils import parametrize
 from transformers.integrations.finegrained_fp8 import replace_with_fp8_linear
 
 import libmoe
+import stored
 import tiny
 from manual import run_examples
 from quantised import fp8, write_fp8_checkpoint, write_mxfp4_checkpoint
@@ -186,6 +187,36 @@ def test_transformers_own_fp8_experts(device):
     got = ours.experts.to(device)(*(t.to(device) for t in (x, ids, torch.ones(9, 3))))
     want = eager.experts(x.float(), ids, torch.ones(9, 3))
     tiny.assert_same_tensors({"y": got.cpu().float()}, {"y": want}, 2e-3)
+
+
+@pytest.mark.parametrize("kind", ["partial blocks", "bytes for scales", "whole", "fp4"])
+def test_other_forms_of_transformers_fp8_experts(kind):
+    encode, block = {
+        "partial blocks": (stored.fp8(), (128, 128)),
+        "bytes for scales": (stored.fp8((32, 32), torch.uint8), (32, 32)),
+        "whole": (stored.fp8((999, 999)), None),
+        "fp4": (stored.mxfp4, (128, 128)),
+    }[kind]
+    models = [tiny.causal_model(num_hidden_layers=1, moe_intermediate_size=192) for _ in range(2)]
+    config = transformers.FineGrainedFP8Config(weight_block_size=block)
+    replace_with_fp8_linear(models[0], [], config, pre_quantized=True)
+    ours, eager = (model.model.layers[0].mlp.experts for model in models)
+    for name, parts in ("gate_up_proj", 2), ("down_proj", 1):
+        weight = getattr(eager, name)
+        matrices = weight.detach().view(16 * parts, -1, weight.shape[2])
+        encoded = [encode("x.weight", matrix) for matrix in matrices]
+        codes, scales, values = (
+            torch.cat(each).unflatten(0, (16, -1))
+            for each in zip(
+                *[(*tensors.values(), value) for tensors, value in encoded], strict=True
+            )
+        )
+        weight.data = values
+        setattr(ours, name, torch.nn.Parameter(codes, False))
+        setattr(ours, f"{name}_scale_inv", torch.nn.Parameter(scales, False))
+    assert "1 x FP8Experts\n" in str(libmoe.patch(models[0]))
+    operands = torch.randn(9, 64), torch.rand(9, 16).topk(3).indices, torch.ones(9, 3)
+    tiny.assert_same_tensors({"y": ours(*operands)}, {"y": eager(*operands)})
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "llama4", "nemotron_h"])

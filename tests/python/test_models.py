@@ -17,6 +17,10 @@ from spy import Spy
 
 # The rest differ from these only in code that is not libmoe's, and run on the CPU alone.
 ON_EVERY_DEVICE = ["deepseek_v3", "deepseek_v4", "gemma4", "gpt_oss", "nemotron_h", "qwen3_moe"]
+# The library lacks these families' activations, or they have a norm after each expert.
+UNFUSED = ["bailing_hybrid", "ergo", "inkling2", "inkling2_loop", "muse_spark", "step3p7"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:libmoe runs .* with its own activation")
 
 
 def step(model, tokens):
@@ -40,7 +44,8 @@ def check_family(family, device):
             module.limit = 1.0  # so that z reaches the clamp
     want = step(model, tokens)
     model.set_experts_implementation("libmoe")
-    assert set(operators(model, tokens)) == {"experts"}
+    names = set(operators(model, tokens)) - {"activation"}
+    assert names == ({"plan", "gemm", "combine"} if family in UNFUSED else {"experts"})
     tiny.assert_same_tensors(step(model, tokens), want)
 
     changes = libmoe.patch(model)
@@ -132,7 +137,8 @@ def test_router_at_its_real_size(device, family):
     d_weights = torch.randn(64, 512, device=device)
     results = []
     for router in (ours, theirs):
-        _, weights, ids = router(x)[:: -1 if family == "granitemoe" else 1]
+        first, weights, last = router(x)
+        ids = first if last.is_floating_point() else last  # Granite's once came first
         ids, order = ids.sort()
         weights = weights.gather(1, order)
         grads = torch.autograd.grad(weights, [x, *router.parameters()], d_weights.gather(1, ids))
@@ -154,12 +160,12 @@ def test_deepseek_router_in_bf16_keeps_fp32_logits(device):
 
 
 def test_switch_router(device):
-    config = switch.SwitchTransformersConfig(d_model=64, num_experts=8)
+    config = switch.SwitchTransformersConfig(d_model=64, num_experts=8, expert_capacity=64)
     router = switch.SwitchTransformersTop1Router(config).to(device).eval()
     x = torch.randn(64, 64, device=device, requires_grad=True)
-    want, one_hot, _ = router(x)
+    want, one_hot = sorted(router(x)[:2], key=torch.is_floating_point, reverse=True)
     weights, ids = libmoe.route(router.classifier(x), 1, renormalize=False)
-    assert torch.equal(ids, one_hot.argmax(-1))
+    assert torch.equal(ids.flatten(), one_hot.argmax(-1).flatten())
     assert_near(weights, want, 1e-5)
     assert_near(*(torch.autograd.grad(w.sum(), x)[0] for w in (weights, want)), 1e-5)
 

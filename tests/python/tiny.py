@@ -19,6 +19,8 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": 2,
     "hidden_size": 64,
+    "expert_ffn_hidden_size": 32,
+    "moe_hidden_size": 32,
     "intermediate_size": 48,
     "moe_intermediate_size": 32,
     "shared_expert_intermediate_size": 40,
@@ -100,6 +102,12 @@ EXTRAS = {
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "zaya": {"num_experts_per_tok": 1},
     "glm_moe_dsa": SPARSE,
+    "beam": SPARSE,
+    "flint": {"mlp_only_layers": []},
+    "hy_v4_vl": {"rope_parameters": {**ROPE, "mrope_section": [6, 6, 4]}},
+    "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": []},
+    "longcat_flash": {"num_layers": 1, "ffn_hidden_size": 48, "zero_expert_num": 4},
+    "step3p7": {**SPARSE, "sliding_window": 8},
 }
 
 

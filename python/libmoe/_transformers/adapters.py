@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .experts import NAME
-from .packed import PROJECTIONS
+from .interface import NAME, PROJECTIONS, unknown_flag
+from .takeover import original_forward
 
 
 def wraps_experts(module: Any) -> bool:
-    forward = type(module).forward
+    forward = original_forward(module)
     return (
         getattr(forward, "__module__", None) == "peft.tuners.lora.layer"
         and forward.__qualname__ == "ParamWrapper.forward"
@@ -32,15 +32,17 @@ def _factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
 
 def wrapper_forward(wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
-    config = getattr(wrapper.get_base_layer(), "config", None)
+    experts = wrapper.get_base_layer()
+    config = getattr(experts, "config", None)
     if (
         not active
         or wrapper.disable_adapters
         or wrapper.merged
         or kwargs.get("adapter_names")
         or (config is not None and config._experts_implementation != NAME)
+        or unknown_flag(experts)
     ):
-        return type(wrapper).forward(wrapper, x, *args, **kwargs)
+        return wrapper._libmoe_forwards[1](wrapper, x, *args, **kwargs)
     kwargs.pop("adapter_names", None)
     lefts, rights = zip(*[_factors(wrapper, name) for name in active], strict=True)
     both = (torch.cat(lefts, 2), torch.cat(rights, 1)) if active[1:] else (lefts[0], rights[0])

@@ -1,22 +1,26 @@
 """The forward of transformers' experts modules."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._activation import Activation
+from .._activation import Activation, activate
 from .._experts import experts
 from .._plan import plan
 from .._routing import route
 from .._rows import combine, grouped_linear
 from .._tensors import restore
+from .._torch_private import constant
 from .._weights import Fp8, LoRA, Mxfp4, Weight
-from .packed import weight_of
-from .recognition import activation_of, function_of
+from .activations import activation_of
+from .interface import eager_forward, unknown_flag
+from .invariance import invariant_linears
+from .packed import is_quantised, weight_of
 
-NAME = "libmoe"
+OWN_ACTIVATION = ", with its own activation between the GEMMs"
 
 # By parameter: two stacks whose product is an update to it.
 Adapters = dict[str, tuple[Tensor, Tensor]]
@@ -31,28 +35,40 @@ def _adapted(
     return LoRA(weight, left.mT, right.mT) if is_transposed else LoRA(weight, right, left)
 
 
+@constant
+def _say(message: str) -> None:
+    """Python shows each message once."""
+    warnings.warn(message, stacklevel=1)
+
+
 def _run(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
     parameters: tuple[Weight, Weight, Tensor | None, Tensor | None],
-    activation: Activation | None,
-    own_activation: Callable[[Tensor], Tensor],
+    activation: Activation | Callable[[Tensor], Tensor],
+    norm: Callable[[Tensor, Tensor], Tensor] | None = None,
     weight_on_input: bool = False,
 ) -> Tensor:
-    """Calls the module's own activation between the two GEMMs if the library does not have it."""
+    """The general path calls the module's own activation, or its norm, between our kernels."""
     first, down, first_bias, down_bias = parameters
-    base = down.base if isinstance(down, LoRA) else down
+    bases = [weight.base if isinstance(weight, LoRA) else weight for weight in (first, down)]
+    plain = [base for base in bases if isinstance(base, Tensor)]
     tokens = x
-    if isinstance(base, Tensor) and not torch.is_autocast_enabled(x.device.type):
-        tokens = x.to(base.dtype)
-    if activation is not None:
+    if plain and not torch.is_autocast_enabled(x.device.type):
+        tokens = x.to(plain[0].dtype)
+    if isinstance(activation, Activation) and norm is None:
         y = experts(tokens, ids, weights, *parameters, activation, weight_on_input=weight_on_input)
         return y.to(x.dtype)
-    order = plan(ids, (base if isinstance(base, Tensor) else base.scales).shape[0])
+    count = (plain[0] if plain else bases[0].scales).shape[0]  # type: ignore[union-attr]
+    order = plan(ids, count)
     before, after = (weights, None) if weight_on_input else (None, weights)
     z = grouped_linear(tokens, first, order, first_bias, weights=before, x_at="token")
-    rows = grouped_linear(own_activation(z), down, order, down_bias)
+    a = activate(z, activation) if isinstance(activation, Activation) else activation(z)
+    rows = grouped_linear(a.to(z.dtype), down, order, down_bias)
+    if norm is not None:  # unused rows, which are zero and never read, pass for any expert's
+        owners = ids.flatten()[order.row_to_slot].clamp(0, count - 1).long()
+        rows = norm(rows, owners).to(rows.dtype)
     return restore(combine(rows, order, after).flatten(0, -2), x).to(x.dtype)
 
 
@@ -61,9 +77,18 @@ def experts_forward(
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
+    *more: Any,
     adapters: Adapters | None = None,
-) -> Tensor:
+    **options: Any,
+) -> Any:
     """What `experts_implementation="libmoe"` runs."""
+    operands = hidden_states, top_k_index, top_k_weights
+    if unknown := unknown_flag(module) or ("further arguments" if more or options else None):
+        why = f"{type(module).__name__} has {unknown}, which libmoe does not know"
+        if adapters or is_quantised(module):
+            raise NotImplementedError(why)
+        _say(f"{why}: it runs as in transformers")
+        return eager_forward(type(module))(module, *operands, *more, **options)
     first, down = [
         _adapted(weight_of(module, name), name, adapters, module.is_transposed)
         for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")
@@ -72,9 +97,18 @@ def experts_forward(
     if module.has_bias:
         first_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
         down_bias = module.down_proj_bias
-    parameters = (first, down, first_bias, down_bias)
-    own = module._apply_gate if module.has_gate else module.act_fn
-    return _run(hidden_states, top_k_index, top_k_weights, parameters, activation_of(module), own)
+    activation: Any = activation_of(module)
+    if activation is None:
+        _say(f"libmoe runs {type(module).__name__}{OWN_ACTIVATION}, which is slower")
+        activation = module._apply_gate if module.has_gate else module.act_fn
+    has_norm = "has_post_expert_norm" in module.__dict__ and module.has_post_expert_norm
+    norm = module._apply_post_expert_norm if has_norm else None
+    return _run(*operands, (first, down, first_bias, down_bias), activation, norm)
+
+
+def llama4_gate(module: Any, z: Tensor) -> Tensor:
+    gate, up = z.chunk(2, dim=-1)
+    return torch.mul(module.act_fn(gate), up)
 
 
 def llama4_experts_forward(
@@ -84,21 +118,19 @@ def llama4_experts_forward(
     weights: Tensor,
     adapters: Adapters | None = None,
 ) -> Tensor:
-    def own(z: Tensor) -> Tensor:
-        gate, up = z.chunk(2, dim=-1)
-        return torch.mul(module.act_fn(gate), up)
-
     first, down = [
         _adapted(getattr(module, name).mT, name, adapters, True)
         for name in ("gate_up_proj", "down_proj")
     ]
+    activation = activation_of(module, llama4_gate) or (lambda z: llama4_gate(module, z))
     parameters = (first, down, None, None)
-    return _run(hidden_states, ids, weights, parameters, function_of(module.act_fn), own, True)
+    return _run(hidden_states, ids, weights, parameters, activation, weight_on_input=True)
 
 
 def llama4_block_forward(block: Any, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
     """transformers sends every token to every expert, with a weight of zero for most."""
     x = hidden_states.reshape(-1, block.hidden_dim)
-    scores, logits = block.router(x)
+    with invariant_linears():
+        (scores, logits), shared = block.router(x), block.shared_expert(x)
     weights, ids = route(scores, block.top_k, "identity", renormalize=False)
-    return block.shared_expert(x) + block.experts(x, ids, weights), logits
+    return shared + block.experts(x, ids, weights), logits

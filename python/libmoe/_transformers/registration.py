@@ -10,7 +10,9 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
-from .experts import NAME, experts_forward
+from .assembly import watch_assembly
+from .experts import experts_forward
+from .interface import NAME
 
 _REGISTRIES = {
     "transformers.integrations.moe": "ExpertsInterface",
@@ -21,6 +23,7 @@ _REGISTRIES = {
 def _register(module: ModuleType) -> None:
     if registry := getattr(module, _REGISTRIES[module.__name__], None):  # older versions have none
         registry.register(NAME, experts_forward)
+        watch_assembly()
 
 
 class _RegistryFinder(MetaPathFinder):

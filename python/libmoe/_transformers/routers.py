@@ -4,18 +4,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from .._routing import Score, route
 from .._rows import grouped_linear
-from .recognition import origin
+from .invariance import invariant_linears, linear
 
 Routed = tuple[Tensor, Tensor, Tensor]
 
 
 def _logits(router: Any, x: Tensor) -> Tensor:
-    return F.linear(x.reshape(-1, x.shape[-1]), router.weight, getattr(router, "bias", None))
+    return linear(x.reshape(-1, x.shape[-1]), router.weight, getattr(router, "bias", None))
 
 
 def _fp32_logits(router: Any, x: Tensor) -> Tensor:
@@ -23,7 +22,7 @@ def _fp32_logits(router: Any, x: Tensor) -> Tensor:
     x = x.reshape(-1, x.shape[-1])
     if x.dtype == router.weight.dtype and x.dtype in (torch.float16, torch.bfloat16):
         return grouped_linear(x, router.weight, None, dtype=torch.float32)
-    return F.linear(x.float(), router.weight.float())
+    return linear(x.float(), router.weight.float())
 
 
 def _softmax(router: Any, hidden_states: Tensor) -> Routed:
@@ -43,14 +42,14 @@ def _mixtral(router: Any, hidden_states: Tensor) -> Routed:
     return logits, *route(logits, router.top_k)
 
 
-def _granite_swa(router: Any, hidden_states: Tensor) -> Routed:
+def _granite(router: Any, hidden_states: Tensor) -> Routed:
     logits = _logits(router, hidden_states).float()
     weights, ids = route(logits, router.top_k)
     return logits, weights.type_as(hidden_states), ids
 
 
-def _granite(router: Any, hidden_states: Tensor) -> Routed:
-    logits, weights, ids = _granite_swa(router, hidden_states)
+def _granite_ids_first(router: Any, hidden_states: Tensor) -> Routed:
+    logits, weights, ids = _granite(router, hidden_states)
     return ids, weights, logits
 
 
@@ -84,7 +83,7 @@ def _deepseek_v4(router: Any, hidden_states: Tensor, input_ids: Tensor | None = 
     logits = _logits(router, hidden_states)
     bias = router.e_score_correction_bias if input_ids is None else None
     ids = None if input_ids is None else router.tid2eid[input_ids.reshape(-1)]
-    score, scale = _V4_SCORES[origin(type(router.score_fn))], router.routed_scaling_factor
+    score, scale = _V4_SCORES[type(router.score_fn).__name__], router.routed_scaling_factor
     return logits, *route(
         logits, router.top_k, score, True, scale, bias, ids=ids, dtype=logits.dtype
     )
@@ -100,36 +99,36 @@ def _minimax_m3(router: Any, hidden_states: Tensor) -> Routed:
 
 
 def _gemma4(router: Any, hidden_states: Tensor) -> Routed:
-    logits = router.proj(router.norm(hidden_states) * router.scale * router.scalar_root_size)
+    x = router.norm(hidden_states) * router.scale * router.scalar_root_size
+    with invariant_linears():
+        logits = router.proj(x)
     weights, ids = route(logits, router.config.top_k_experts)
     return logits.softmax(-1, torch.float32), weights * router.per_expert_scale[ids], ids
 
 
-# The classes whose forward each function replaces.
+_GRANITES = "GraniteMoeTopKRouter GraniteMoeHybridTopKRouter GraniteMoeSharedTopKRouter"
+# The classes whose forward each function may replace, if a probe finds that they agree.
 _FAMILIES: dict[Callable[..., Routed], str] = {
-    _softmax: """GptOssTopKRouter Qwen3_5MoeTopKRouter Qwen3OmniMoeTextTopKRouter
-        Qwen3VLMoeTextTopKRouter""",
+    _softmax: """AriaTextTopKRouter GptOssTopKRouter Qwen3_5MoeTopKRouter
+        Qwen3OmniMoeTextTopKRouter Qwen3VLMoeTextTopKRouter""",
     _qwen: """FlexOlmoTopKRouter MellumTopKRouter OlmoeTopKRouter Qwen2MoeTopKRouter
         Qwen3MoeTopKRouter Qwen3NextTopKRouter Qwen3OmniMoeThinkerTextTopKRouter
-        Qwen3OmniMoeTalkerTextTopKRouter Qwen4ExpTextTopKRouter""",
+        Qwen3OmniMoeTalkerTextTopKRouter Qwen4ExpTextTopKRouter Qwen4MoeTextTopKRouter""",
     _mixtral: "MiniMaxTopKRouter MixtralTopKRouter",
-    _granite: "GraniteMoeTopKRouter GraniteMoeHybridTopKRouter GraniteMoeSharedTopKRouter",
-    _granite_swa: "GraniteMoeSWATopKRouter",
-    _deepseek_v2: "DeepseekOcr2TextTopkRouter DeepseekV2TopkRouter",
+    _granite: f"{_GRANITES} GraniteMoeSWATopKRouter",
+    _granite_ids_first: _GRANITES,
+    _deepseek_v2: "DeepseekOcr2TextTopkRouter DeepseekV2TopkRouter UnlimitedOcrTextTopkRouter",
     _deepseek_v3: """AXK1TopkRouter DeepseekV3TopkRouter DeepseekV32TopkRouter Dots1TopkRouter
         ExaoneMoeTopkRouter Glm4MoeTopkRouter Glm4MoeLiteTopkRouter Glm4vMoeTextTopkRouter
         Glm5NextTextTopkRouter GlmMoeDsaTopkRouter HYV4TopkRouter KimiLinearTopkRouter
-        MiMoV2FlashTopkRouter NemotronHTopkRouter SolarOpenTopkRouter""",
+        MiMoV2FlashTopkRouter NemotronHTopkRouter SolarOpenTopkRouter BailingHybridTopkRouter
+        Dots3NoteTextTopkRouter HYV4VLTopkRouter""",
     _deepseek_v4: "DeepseekV4TopKRouter DeepseekV4HashRouter",
     _minimax_m2: "MiniMaxM2TopKRouter",
-    _minimax_m3: "MiniMaxM3VLTopKRouter",
+    _minimax_m3: "MiniMaxM3VLTopKRouter Step3p7TopKRouter",
     _gemma4: "DiffusionGemmaTextRouter Gemma4TextRouter",
 }
-ROUTERS = {name: forward for forward, names in _FAMILIES.items() for name in names.split()}
-
-
-def forward_for(router: Any) -> Callable[..., Routed] | None:
-    forward = ROUTERS.get(origin(type(router).forward).removesuffix(".forward"))
-    if forward is _deepseek_v4 and origin(type(router.score_fn)) not in _V4_SCORES:
-        return None
-    return forward
+ROUTERS = {
+    name: [forward for forward, names in _FAMILIES.items() if name in names.split()]
+    for name in " ".join(_FAMILIES.values()).split()
+}
