@@ -36,10 +36,6 @@ extern const cpu_kernels moe_cpu_portable;
 extern const cpu_kernels moe_cpu_portable_f64;
 extern const cpu_kernels moe_cpu_bookkeeping;
 
-/* Memory for `free`, or null. Large blocks get huge pages, which fault in faster and spread evenly
- * over the cache's sets. */
-void *moe_cpu_allocate_pages(int64_t bytes);
-
 static inline void *cpu_scratch(const moe_launch *launch)
 {
     return (char *)launch->scratch.memory + launch->scratch.offset;

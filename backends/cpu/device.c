@@ -1,9 +1,11 @@
 /* The one CPU device: which tiers this processor can run, and its memory. */
 #include "backends/cpu/device.h"
 
+#include "backends/cpu/pages.h"
+
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/mman.h>
+#include <string.h>
 #include <unistd.h>
 
 #ifdef MOE_CPU_AVX2
@@ -154,20 +156,6 @@ moe_status moe_cpu_allocate(void *device, int64_t bytes, void **memory, moe_mess
         return MOE_OK;
     (void)snprintf(why->text, sizeof why->text, "no memory for %lld bytes", (long long)bytes);
     return MOE_ERROR_MEMORY;
-}
-
-void *moe_cpu_allocate_pages(int64_t bytes)
-{
-    const int64_t huge_page = 2 << 20;
-    void *memory = NULL;
-    if (posix_memalign(&memory, (size_t)(bytes < huge_page ? MOE_BUFFER_ALIGNMENT : huge_page),
-                       (size_t)bytes) != 0)
-        return NULL;
-#ifdef MADV_HUGEPAGE
-    if (bytes >= huge_page)
-        madvise(memory, (size_t)bytes, MADV_HUGEPAGE);
-#endif
-    return memory;
 }
 
 void moe_cpu_free(void *device, void *memory)

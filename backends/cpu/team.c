@@ -1,4 +1,7 @@
+#include "backends/cpu/team.h"
+
 #include "backends/cpu/cpu.h"
+#include "backends/cpu/pages.h"
 
 #include <pthread.h>
 #include <stdio.h>

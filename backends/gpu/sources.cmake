@@ -5,6 +5,7 @@ set(MOE_GPU_SOURCES
   quant/dequantise.cu quant/portable_gemv.cu
   routing/compat_tables.cu routing/homes.cu routing/losses.cu routing/plan.cu routing/route.cu
   routing/route_grad.cu routing/sort.cu routing/top_k.cu
-  rows/activation.cu rows/combine.cu rows/combine_grad.cu rows/gather.cu rows/normalize.cu
+  rows/activation.cu rows/combine.cu rows/combine_grad.cu rows/dispatch.cu rows/fill.cu
+  rows/gather.cu rows/normalize.cu
   rows/sums.cu)
 list(TRANSFORM MOE_GPU_SOURCES PREPEND ${CMAKE_CURRENT_LIST_DIR}/)

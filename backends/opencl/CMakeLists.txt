@@ -15,5 +15,6 @@ add_custom_command(OUTPUT sources.c
   DEPENDS embed.cmake ${kernels} shared.h ../common/factor.h ../common/maths.h VERBATIM)
 
 moe_add_driver(opencl
-  device.c driver.c gemm.c job.c plan.c programs.c routing.c rows.c ${CMAKE_CURRENT_BINARY_DIR}/sources.c)
+  device.c driver.c gemm.c job.c plan.c programs.c routing.c rows.c state.c
+  ${CMAKE_CURRENT_BINARY_DIR}/sources.c)
 target_link_libraries(moe_opencl PRIVATE OpenCL::OpenCL Threads::Threads)

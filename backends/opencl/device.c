@@ -13,19 +13,6 @@ enum { MOST_PLATFORMS = 16, MOST_DEVICES = 256 };
 /* PoCL's first look for devices is not safe from several threads. */
 static pthread_mutex_t listing = PTHREAD_MUTEX_INITIALIZER;
 
-moe_status status_of(cl_int error, const char *doing, moe_message *why)
-{
-    if (error == CL_SUCCESS)
-        return MOE_OK;
-    const bool memory = error == CL_OUT_OF_HOST_MEMORY || error == CL_INVALID_BUFFER_SIZE ||
-                        error == CL_MEM_OBJECT_ALLOCATION_FAILURE;
-    (void)snprintf(why->text, sizeof why->text, "%s: OpenCL error %d%s", doing, error,
-                   memory                        ? ", out of memory"
-                   : error == CL_INVALID_CONTEXT ? ", an object of another context"
-                                                 : "");
-    return memory ? MOE_ERROR_MEMORY : MOE_ERROR_DEVICE;
-}
-
 static moe_status refuse(moe_status status, const char *reason, moe_message *why)
 {
     (void)snprintf(why->text, sizeof why->text, "%s", reason);

@@ -1,5 +1,6 @@
 /* The vtable. */
 #include "backends/common/formats/traits.h"
+#include "backends/opencl/device.h"
 #include "backends/opencl/slots.h"
 
 /* No epilogue is fused, and core adds up the halves of a weight that is joined along K. */

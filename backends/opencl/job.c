@@ -1,5 +1,7 @@
 #include "backends/opencl/job.h"
 
+#include "backends/opencl/device.h"
+
 typedef struct setter {
     cl_kernel kernel;
     cl_uint next;

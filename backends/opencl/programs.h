@@ -2,7 +2,7 @@
 #ifndef MOE_OPENCL_PROGRAMS_H
 #define MOE_OPENCL_PROGRAMS_H
 
-#include "backends/opencl/device.h"
+#include "backends/opencl/state.h"
 
 /* The text of kernels/NAME.cl. The list ends with a null name. */
 typedef struct source {

@@ -1,6 +1,7 @@
 /* The three forms of a GEMM: whole, without its epilogue, and plain. Core offers them to the driver
  * in that order, and runs what is left over as separate kernels. A quantised weight that the driver
  * takes in neither of the first two is dequantised, and the offers start again. */
+#include "core/gemm/fusion.h"
 #include "core/quant/dequantise.h"
 #include "core/quant/weight.h"
 #include "core/runtime/kernels.h"

@@ -1,5 +1,6 @@
 #include "core/gemm/projection.h"
 
+#include "core/gemm/fusion.h"
 #include "core/quant/weight.h"
 #include "core/runtime/kernels.h"
 

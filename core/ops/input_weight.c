@@ -1,5 +1,6 @@
 #include "core/ops/input_weight.h"
 
+#include "core/gemm/projection.h"
 #include "core/ops/activation.h"
 #include "core/runtime/kernels.h"
 

@@ -6,7 +6,8 @@
 #ifndef MOE_CORE_OPS_INPUT_WEIGHT_H
 #define MOE_CORE_OPS_INPUT_WEIGHT_H
 
-#include "core/ops/mlp.h"
+#include "core/ops/mlp_pass.h"
+#include "core/runtime/call.h"
 
 void moe_input_weight_d_z(moe_call *call, const moe_mlp_pass *pass, moe_tensor d_y, moe_tensor d_z);
 

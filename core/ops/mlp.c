@@ -1,5 +1,6 @@
 #include "core/ops/mlp.h"
 
+#include "core/gemm/fusion.h"
 #include "core/ops/activation.h"
 #include "core/ops/input_weight.h"
 #include "core/runtime/kernels.h"

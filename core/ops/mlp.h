@@ -4,17 +4,7 @@
 #define MOE_CORE_OPS_MLP_H
 
 #include "core/gemm/projection.h"
-
-typedef struct moe_mlp_checked {
-    moe_projection gate_up;
-    moe_projection up; /* all zeros unless the two are apart */
-    moe_projection down;
-    moe_act act;
-    bool is_stacked;
-    int32_t experts;
-    int64_t width;   /* I */
-    int64_t z_width; /* I or 2I */
-} moe_mlp_checked;
+#include "core/ops/mlp_pass.h"
 
 typedef struct moe_mlp_grads_checked {
     moe_projection_grads gate_up;
@@ -28,16 +18,6 @@ moe_mlp_checked moe_check_mlp(moe_call *call, const char *name, const moe_mlp *g
 
 moe_mlp_grads_checked moe_check_mlp_grads(moe_call *call, const char *name,
                                           const moe_mlp_grads *given, const moe_mlp_checked *mlp);
-
-/* What forward and backward must agree on. */
-typedef struct moe_mlp_pass {
-    const moe_mlp_checked *mlp;
-    moe_row_map map;
-    moe_tensor x;
-    moe_tensor in_scale;  /* optional [T,k]: multiplies a row's input */
-    moe_tensor out_scale; /* optional [T,k]: multiplies a row's output */
-    moe_tensor z;         /* absent for inference */
-} moe_mlp_pass;
 
 /* Makes room for z in `saved`, if the call has one. */
 moe_tensor moe_take_z(moe_call *call, const moe_mlp_checked *mlp, moe_dtype dtype, int64_t rows);

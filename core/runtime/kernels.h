@@ -1,5 +1,5 @@
-/* The kernels that several lowerings share. Each copes with having no rows, which drivers never
- * see, and the GEMMs split off whatever the driver declines to fuse. */
+/* The small kernels that several lowerings share. Each copes with having no rows, which drivers
+ * never see. */
 #ifndef MOE_CORE_RUNTIME_KERNELS_H
 #define MOE_CORE_RUNTIME_KERNELS_H
 
@@ -32,14 +32,5 @@ void moe_row_dot(moe_call *call, moe_row_dot_desc desc);
 void moe_column_sum(moe_call *call, const char *step, moe_column_sum_desc desc);
 void moe_activate(moe_call *call, moe_activation_desc desc);
 void moe_activate_grad(moe_call *call, moe_activation_grad_desc desc);
-
-/* The caller sets the bits for an epilogue or a join; the rest follow from the operands. If the map
- * has ids, they are used in place of its plan. */
-void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc);
-
-/* Whether the driver runs `desc` with at most its epilogue split off. */
-bool moe_row_gemm_is_taken(moe_call *call, moe_row_gemm_desc desc);
-
-void moe_reduce_gemm(moe_call *call, const char *step, moe_reduce_gemm_desc desc);
 
 #endif

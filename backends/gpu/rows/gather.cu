@@ -1,5 +1,5 @@
-/* The kernels that move vectors between places: gather, dispatch and fill. A warp takes one segment
- * of one vector. */
+/* Gather: each row from its place, with a bias, an addend and a scale. A warp takes one segment of
+ * one vector. */
 #include "backends/gpu/rows/segments.h"
 #include "backends/gpu/slots.h"
 #include "backends/gpu/support/row_map.h"
@@ -35,74 +35,6 @@ __global__ void __launch_bounds__(Segments::threads) gather_kernel(const GatherP
                 value.times(p.scale.load_slot(slot, R(1))));
 }
 
-/* Every type is a whole number of these, so one kernel copies the bits of all. */
-using Half = bf16;
-
-struct DispatchParams {
-    Segments segments;
-    const int32_t *row_to_slot;
-    Vectors<Half> x, rows;
-    int64_t slots;
-    int top_k;
-};
-
-__global__ void __launch_bounds__(Segments::threads) dispatch_kernel(const DispatchParams p)
-{
-    int column;
-    const int64_t row = p.segments.locate(&column);
-    const int count = p.segments.width - column;
-    port::enter_kernel();
-    if (count <= 0 || row >= p.segments.vectors)
-        return;
-    const int slot = p.row_to_slot[row];
-    StoredChunk<Half> bits = {};
-    if (slot >= 0 && slot < p.slots)
-        bits = fetch_chunk(p.x[slot / p.top_k] + column, count);
-    Half *to = p.rows[row] + column;
-    if (is_whole_pack(to, count, 1)) {
-        *reinterpret_cast<StoredChunk<Half> *>(to) = bits;
-        return;
-    }
-#pragma unroll
-    for (int i = 0; i < chunk_size; i++) {
-        if (i < count)
-            to[i].bits = uint16_t(bits.packs[0].words[i / 2] >> (i % 2 * 16));
-    }
-}
-
-struct FillParams {
-    RowMap map; /* if it has offsets, lines that belong to a row are left alone */
-    moe_place at;
-    int value;
-    void *data;
-    int64_t lines, height, width;
-    int64_t stride[3];
-};
-
-/* A warp takes a line, since most lines of a planned map are left alone. */
-template <typename Word>
-__global__ void __launch_bounds__(Segments::threads) fill_kernel(const FillParams p)
-{
-    port::enter_kernel();
-    const int64_t line = warp_in_grid();
-    if (line >= p.lines)
-        return;
-    if (p.map.offsets && line < p.map.rows &&
-        (p.at == MOE_AT_ROW ? p.map.all_rows().holds(line) : p.map.row_of(int(line)) >= 0))
-        return;
-    Word *to =
-        static_cast<Word *>(p.data) + line / p.height * p.stride[0] + line % p.height * p.stride[1];
-    for (int64_t i = blockIdx.y * warp + lane_index(); i < p.width; i += gridDim.y * warp)
-        to[i * p.stride[2]] = Word(p.value);
-}
-
-Vectors<Half> in_halves(const moe_tensor &tensor)
-{
-    Vectors<Half> vectors = tensor;
-    vectors.stride *= size_of(tensor.dtype) / 2;
-    return vectors;
-}
-
 } // namespace
 
 moe_status gather(moe_launch *launch, const moe_gather_desc &desc)
@@ -114,42 +46,6 @@ moe_status gather(moe_launch *launch, const moe_gather_desc &desc)
         return enqueue(launch, gather_kernel<decltype(real)>, segments.grid(device_of(launch)),
                        params);
     });
-}
-
-moe_status dispatch(moe_launch *launch, const moe_dispatch_desc &desc)
-{
-    const Segments segments(device_of(launch), desc.rows.shape[0],
-                            desc.rows.shape[1] * size_of(desc.rows.dtype) / 2);
-    const DispatchParams params = {segments,
-                                   data_of<int32_t>(desc.row_to_slot),
-                                   in_halves(desc.x),
-                                   in_halves(desc.rows),
-                                   desc.x.shape[0] * desc.top_k,
-                                   int(desc.top_k)};
-    return enqueue(launch, dispatch_kernel, segments.grid(device_of(launch)), params);
-}
-
-moe_status fill(moe_launch *launch, const moe_fill_desc &desc)
-{
-    const moe_tensor &out = desc.out;
-    const int last = out.rank - 1;
-    const int64_t height = out.rank == 3 ? out.shape[1] : 1;
-    const FillParams params = {desc.map,
-                               desc.at,
-                               desc.value,
-                               data_of(out),
-                               out.shape[0] * height,
-                               height,
-                               out.shape[last],
-                               {out.stride[0], out.stride[1], out.stride[last]}};
-    Grid grid = grid_of_warps(device_of(launch), params.lines, Segments::threads);
-    grid.blocks_y = int(lesser<int64_t>(ceil_div(params.width, 8192), 1024));
-    const int size = size_of(out.dtype);
-    return enqueue(launch,
-                   size == 2   ? fill_kernel<int16_t>
-                   : size == 4 ? fill_kernel<int32_t>
-                               : fill_kernel<int64_t>,
-                   grid, params);
 }
 
 } // namespace moe
