@@ -5,7 +5,7 @@
  *              C++ gives `template <typename moe_real> __device__ inline`.
  *   MOE_EXP    optionally, the exponential to use.
  *
- * and have moe.h's enumerators, and exp, erfc, log1p and sqrt for moe_real, in scope. */
+ * and have moe.h's enumerators, and NAN, exp, erfc, log1p and sqrt for moe_real, in scope. */
 #ifndef MOE_COMMON_MATHS_H
 #define MOE_COMMON_MATHS_H
 
@@ -64,8 +64,12 @@ MOE_MATHS moe_real moe_function_value(int function, moe_real alpha, moe_real g, 
         *slope = g <= 0 ? 0 : 1;
         return positive;
     }
-    *slope = 2 * positive;
-    return positive * positive;
+    if (function == MOE_RELU_SQUARED) {
+        *slope = 2 * positive;
+        return positive * positive;
+    }
+    *slope = NAN;
+    return NAN;
 }
 
 /* The clamps are comparisons because fmin would turn NaN into the limit. */

@@ -53,7 +53,9 @@ static void set_argument(setter *s, const argument *a, moe_dtype storage)
     case ARGUMENT_LONG:
         set(s, sizeof(cl_long), &a->integer);
         break;
-    default:
+    case ARGUMENT_END:
+        break;
+    case ARGUMENT_REAL:
         if (storage == MOE_F64)
             set(s, sizeof(cl_double), &a->real);
         else

@@ -37,6 +37,7 @@ static const struct {
                    NAMED(MOE_GELU),
                    NAMED(MOE_GELU_TANH),
                    NAMED(MOE_RELU),
+                   NAMED(MOE_RELU_SQUARED),
                    NAMED(MOE_GATE_NONE),
                    NAMED(MOE_GATE_INTERLEAVED),
                    NAMED(MOE_SCORE_SOFTMAX),

@@ -82,8 +82,12 @@ static void activate(const moe_act *act, gate_span *restrict z, moe_real *restri
     case MOE_RELU:
         activate_with(MOE_RELU, act, z, a, count);
         break;
-    default:
+    case MOE_RELU_SQUARED:
         activate_with(MOE_RELU_SQUARED, act, z, a, count);
+        break;
+    default:
+        for (int64_t i = 0; i < count; i++)
+            a[i] = z->gate[i] = z->up[i] = NAN;
     }
 }
 
