@@ -7,9 +7,6 @@
 #include <inttypes.h>
 #include <string.h>
 
-/* Keeps every byte offset, and sums of a few, inside 64 bits. */
-#define MOST_ELEMENTS (INT64_C(1) << 52)
-
 static void check_dtype(moe_call *call, const char *name, moe_dtype dtype, unsigned dtypes)
 {
     const moe_device_info *info = &call->context.device->info;
@@ -39,19 +36,6 @@ static void check_shape(moe_call *call, const char *name, const moe_tensor *tens
                    moe_lengths_text(got, tensor->rank, tensor->shape, false));
 }
 
-static bool is_too_large(const moe_tensor *tensor)
-{
-    int64_t elements = 1;
-    for (int i = 0; i < tensor->rank; i++) {
-        const int64_t length = tensor->shape[i] > 0 ? tensor->shape[i] : 1;
-        const int64_t most = MOST_ELEMENTS / length;
-        if (length > INT32_MAX || elements > most || (length > 1 && tensor->stride[i] > most))
-            return true;
-        elements *= length;
-    }
-    return false;
-}
-
 /* What is wrong with the strides, or NULL. */
 static const char *tidy_strides(moe_tensor *tensor, unsigned use)
 {
@@ -79,13 +63,13 @@ static void check_layout(moe_call *call, const char *name, moe_tensor *tensor, u
     char shape[MOE_TEXT_BYTES];
     char strides[MOE_TEXT_BYTES];
     const moe_tensor given = *tensor;
-    const char *expected = is_too_large(tensor) ? "lengths under 2^31 and under 2^52 elements"
-                                                : tidy_strides(tensor, use);
+    const char *expected = moe_is_too_large(tensor) ? "lengths under 2^31 and under 2^52 elements"
+                                                    : tidy_strides(tensor, use);
     if (expected)
         moe_refuse(call, MOE_ERROR_INVALID, name, "expected %s, got shape [%s] with strides [%s]",
                    expected, moe_lengths_text(shape, given.rank, given.shape, false),
                    moe_lengths_text(strides, given.rank, given.stride, false));
-    if (tensor->offset < 0 || tensor->offset > MOST_ELEMENTS)
+    if (tensor->offset < 0 || tensor->offset > MOE_MOST_ELEMENTS)
         moe_refuse(call, MOE_ERROR_INVALID, name, "its offset of %" PRId64 " bytes is out of range",
                    tensor->offset);
 }

@@ -1,6 +1,7 @@
 /* Device memory, copies and waiting, for programs with no vendor header. */
 #include "core/runtime/device.h"
 #include "core/runtime/error.h"
+#include "core/runtime/tensor.h"
 
 #include <inttypes.h>
 
@@ -74,4 +75,45 @@ moe_status moe_memory_download(moe_device *device, void *stream, void *host, voi
     moe_message why = {{0}};
     moe_launch launch = {.device = device->state, .stream = stream, .why = &why};
     return report(device, device->driver.download(&launch, host, memory, offset, bytes), &why);
+}
+
+int32_t moe_dtype_bits(moe_dtype dtype)
+{
+    if (dtype < MOE_F32 || dtype > MOE_U8)
+        return 0;
+    return dtype == MOE_E2M1 ? 4 : 8 * (int32_t)moe_dtype_bytes(dtype);
+}
+
+int64_t moe_tensor_bytes(const moe_tensor *tensor)
+{
+    if (!tensor || !moe_present(tensor))
+        return tensor ? 0 : -1;
+    if (!moe_dtype_bits(tensor->dtype) || tensor->rank < 0 || tensor->rank > MOE_MAX_RANK ||
+        moe_is_too_large(tensor))
+        return -1;
+    for (int i = 0; i < tensor->rank; i++)
+        if (tensor->shape[i] < 0 || (tensor->shape[i] > 1 && tensor->stride[i] < 0))
+            return -1;
+    return moe_elements(tensor) ? moe_span_bytes(tensor) : 0;
+}
+
+moe_status moe_tensor_allocate(moe_device *device, void *stream, moe_tensor *tensor,
+                               const void *host)
+{
+    const int64_t bytes = moe_tensor_bytes(tensor);
+    if (bytes < 0)
+        return moe_fail(MOE_ERROR_INVALID, "tensor: %s",
+                        tensor ? "expected a known type, and a rank, lengths and strides in range"
+                               : "missing");
+    void *memory = NULL;
+    moe_status status = moe_memory_allocate(device, bytes, &memory);
+    if (status == MOE_OK && host)
+        status = moe_memory_upload(device, stream, memory, 0, host, bytes);
+    if (status != MOE_OK) {
+        moe_memory_free(device, memory);
+        return status;
+    }
+    tensor->memory = memory;
+    tensor->offset = 0;
+    return MOE_OK;
 }

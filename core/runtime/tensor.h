@@ -51,6 +51,22 @@ static inline int64_t moe_elements(const moe_tensor *tensor)
     return count;
 }
 
+/* Keeps every byte offset, and sums of a few, inside 64 bits. */
+#define MOE_MOST_ELEMENTS (INT64_C(1) << 52)
+
+static inline bool moe_is_too_large(const moe_tensor *tensor)
+{
+    int64_t elements = 1;
+    for (int i = 0; i < tensor->rank; i++) {
+        const int64_t length = tensor->shape[i] > 0 ? tensor->shape[i] : 1;
+        const int64_t most = MOE_MOST_ELEMENTS / length;
+        if (length > INT32_MAX || elements > most || (length > 1 && tensor->stride[i] > most))
+            return true;
+        elements *= length;
+    }
+    return false;
+}
+
 /* The same memory in elements that are whole bytes: 4-bit ones, of unit inner stride, pair up. */
 static inline moe_tensor moe_whole_bytes(moe_tensor tensor)
 {

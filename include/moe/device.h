@@ -93,6 +93,18 @@ MOE_API moe_status moe_memory_upload(moe_device *device, void *stream, void *mem
 MOE_API moe_status moe_memory_download(moe_device *device, void *stream, void *host, void *memory,
                                        int64_t offset, int64_t bytes);
 
+/* The bits in one element, or 0 for an unknown type. */
+MOE_API int32_t moe_dtype_bits(moe_dtype dtype);
+
+/* The bytes from a tensor's first element to the end of its last: 0 if it is absent or empty, and
+ * -1 if it is not a valid view. */
+MOE_API int64_t moe_tensor_bytes(const moe_tensor *tensor);
+
+/* Allocates that many bytes, for moe_memory_free, and makes them the tensor's memory. If `host` is
+ * not NULL it holds the same bytes, which are uploaded. */
+MOE_API moe_status moe_tensor_allocate(moe_device *device, void *stream, moe_tensor *tensor,
+                                       const void *host);
+
 /* ---- The context of a compute call ----------------------------------------------------------- */
 
 /* What calls need. The workspace for T tokens serves every smaller T; `saved` is exactly a + b*T.

@@ -117,6 +117,35 @@ static void an_impossible_allocation_is_a_status(void **state)
     moe_device_close(device);
 }
 
+static void a_tensor_has_bytes_and_can_be_uploaded(void **state)
+{
+    (void)state;
+    const float given[] = {1, 2, 3, 0, 4, 5, 6};
+    float back[7] = {0};
+    moe_tensor t = moe_tensor_3d(NULL, MOE_E2M1, 2, 3, 32);
+    assert_int_equal(moe_dtype_bits(MOE_E2M1), 4);
+    assert_int_equal(moe_dtype_bits(MOE_BF16), 16);
+    assert_int_equal(moe_dtype_bits(99), 0);
+    assert_int_equal(moe_tensor_bytes(&t), 96);
+    t.shape[1] = 0;
+    assert_int_equal(moe_tensor_bytes(&t), 0);
+
+    moe_device *device;
+    assert_int_equal(moe_device_open("cpu", NULL, &device), MOE_OK);
+    t = moe_tensor_2d(NULL, MOE_F32, 2, 3);
+    t.stride[0] = -4;
+    assert_int_equal(moe_tensor_allocate(device, NULL, &t, given), MOE_ERROR_INVALID);
+    t.stride[0] = INT64_MAX;
+    assert_int_equal(moe_tensor_bytes(&t), -1);
+    t.stride[0] = 4;
+    assert_int_equal(moe_tensor_bytes(&t), sizeof given);
+    assert_int_equal(moe_tensor_allocate(device, NULL, &t, given), MOE_OK);
+    assert_int_equal(moe_memory_download(device, NULL, back, t.memory, 0, sizeof back), MOE_OK);
+    assert_memory_equal(back, given, sizeof given);
+    moe_memory_free(device, t.memory);
+    moe_device_close(device);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -126,6 +155,7 @@ int main(void)
         cmocka_unit_test(every_backend_has_devices_or_a_reason),
         cmocka_unit_test(an_older_description_is_not_overrun),
         cmocka_unit_test(an_incomplete_driver_is_refused),
+        cmocka_unit_test(a_tensor_has_bytes_and_can_be_uploaded),
         cmocka_unit_test(an_impossible_allocation_is_a_status)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
