@@ -2,7 +2,8 @@
 # The moe program with a full disk, and on a processor that it has to share.
 set -euo pipefail
 moe=$1
-bench=(bench --backend cpu --op combine --tokens 40 --hidden 64 --forward --threads 1)
+bench=(bench --backend cpu --op combine --tokens 40 --hidden 64 --forward)
+export OMP_NUM_THREADS=1
 
 for command in "${bench[*]} --json" info --help; do
     # shellcheck disable=SC2086

@@ -89,7 +89,8 @@ def test_spare_blocks_make_way_for_a_new_one(cap):
 def test_it_can_be_turned_off(monkeypatch, setting):
     monkeypatch.setenv("MOE_CPU_POOL", setting)
     before = mapped()
-    assert result(128).untyped_storage().resizable()
+    is_resizable = result(128).untyped_storage().resizable()  # pytest would print every byte
+    assert is_resizable
     assert mapped() - before < 32
     monkeypatch.setenv("MOE_CPU_POOL", "never")
     with pytest.raises(ValueError, match="MOE_CPU_POOL: expected 0 or 1, got 'never'"):
