@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -138,6 +139,22 @@ def checkpoints(folder):
     assert_close(torch.load(file), make().cpu().state_dict())
 
 
+def keys_of_its_own(folder):
+    """The changelog's way to keep a layout in which each rank's experts are separate tensors."""
+    saved, loaded = make(dist.group.WORLD), make(dist.group.WORLD, 1)
+    for call, model in (dcp.save, saved), (dcp.load, loaded):
+        state = {name: t.as_subclass(torch.Tensor) for name, t in model.state_dict().items()}
+        call({str(dist.get_rank()): state}, checkpoint_id=folder)
+    assert torch.equal(loaded[0].down, saved[0].down)
+
+
+def another_process_gets_the_place():
+    shard = make(dist.group.WORLD).cpu().state_dict()["0.down"]
+    arrived = ForkingPickler.loads(ForkingPickler.dumps(shard))
+    assert torch.equal(arrived, shard)
+    assert arrived.__create_chunk_list__()[0].offsets[0] == 4 * dist.get_rank()
+
+
 def full_state_dicts():
     options = StateDictOptions(full_state_dict=True, cpu_offload=True, broadcast_from_rank0=True)
     model, other = (DistributedDataParallel(like_one_process(dist.group.WORLD)) for _ in range(2))
@@ -155,6 +172,8 @@ def on_two_ranks(folder):
     ddp()
     refused_wrappers()
     checkpoints(folder)
+    keys_of_its_own(folder)
+    another_process_gets_the_place()
     full_state_dicts()
 
 

@@ -9,6 +9,7 @@ import io
 from pathlib import Path
 
 import pytest
+import safetensors.torch as safetensors
 import torch
 import torch.distributed as dist
 
@@ -79,6 +80,8 @@ def on_two_ranks():
     for state in again, moe.state_dict():
         torch.testing.assert_close(state, own, rtol=0, atol=0)
         assert state["down"].size() == own["down"].size()
+
+    torch.testing.assert_close(safetensors.load(safetensors.save(moe.state_dict())), own)
 
     for make_copy in copy.deepcopy, pickled:
         check_copy(moe, make_copy, stored["x"])
