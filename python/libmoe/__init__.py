@@ -16,7 +16,7 @@ from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
 from ._rows import combine, combine_product, dispatch, grouped_linear
 from ._torchtitan import patch_torchtitan
-from ._transformers import Changes, from_pretrained, patch
+from ._transformers import Changes, from_pretrained, patch, record_routing, replay_routing
 from ._weights import LoRA
 
 _transformers.register_when_imported()
@@ -51,6 +51,8 @@ __all__ = [
     "patch",
     "patch_torchtitan",
     "plan",
+    "record_routing",
+    "replay_routing",
     "route",
     "set_batch_invariant",
     "update_bias",

@@ -60,6 +60,7 @@ def has_tangent(leaf: object) -> bool:
 _below_autograd = _find("_C._AutoDispatchBelowAutograd")
 _exclude_keys = _find("_C._ExcludeDispatchKeyGuard")
 _will_execute = _find("_C._will_engine_execute_node")
+_backward_task = _find("_C._current_graph_task_id", lambda: 0)
 _disable_dynamo = _find("_disable_dynamo")
 # There is no public way round this one: it is how PyTorch's own documentation writes a subclass.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
@@ -93,6 +94,15 @@ def will_execute(node: torch.autograd.graph.Node) -> bool:
         if "leaf node" not in str(error):
             raise
         return True  # it is among the inputs of autograd.grad
+
+
+def is_in_backward() -> bool:
+    return bool(_backward_task() != -1)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From within a backward pass. There is no public way: DDP and FSDP use this one."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def never_compiled(function: Function) -> Function:

@@ -141,7 +141,8 @@ def test_trainer(folder, tmp_path):
 
 
 def test_an_update_is_never_added_to_codes(folder):
-    model = with_adapters(libmoe.from_pretrained(folder))
+    model = with_adapters(libmoe.from_pretrained(folder, dtype=torch.float32))
+    model.set_experts_implementation("eager")
     with pytest.raises(RuntimeError, match=r"call libmoe\.patch"):
         model(tiny.tokens())
     with pytest.raises(RuntimeError):

@@ -105,6 +105,12 @@ EXTRAS = {
     "beam": SPARSE,
     "flint": {"mlp_only_layers": []},
     "hy_v4_vl": {"rope_parameters": {**ROPE, "mrope_section": [6, 6, 4]}},
+    "inkling2_loop": {
+        "num_hidden_layers": 3,
+        "n_layers_per_attn_res_block": 1,
+        "loop_layer_index_start": 1,
+        "loop_layer_index_end": 2,
+    },
     "kolibri1_1": {"index_num_heads": 1, "mlp_only_layers": []},
     "longcat_flash": {"num_layers": 1, "ffn_hidden_size": 48, "zero_expert_num": 4},
     "step3p7": {**SPARSE, "sliding_window": 8},

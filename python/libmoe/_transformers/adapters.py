@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .interface import NAME, PROJECTIONS, unknown_flag
-from .takeover import original_forward
+from .experts import llama4_experts_forward
+from .interface import NAME, PROJECTIONS, is_dispatcher, unknown_flag, uses_interface
+from .takeover import is_replaced, original_forward
 
 
 def wraps_experts(module: Any) -> bool:
@@ -18,8 +19,18 @@ def wraps_experts(module: Any) -> bool:
     return (
         getattr(forward, "__module__", None) == "peft.tuners.lora.layer"
         and forward.__qualname__ == "ParamWrapper.forward"
-        and module.parameter_name in PROJECTIONS
+        and getattr(module, "parameter_name", None) in PROJECTIONS
     )
+
+
+def takes_adapters(experts: Any) -> bool:
+    """Whether a call of these experts reaches a forward of ours, and by no other code."""
+    if is_replaced(experts):
+        return False
+    if not uses_interface(experts):
+        return type(experts).forward is llama4_experts_forward
+    is_ours = experts.config._experts_implementation == NAME
+    return is_ours and is_dispatcher(type(experts).forward) and not unknown_flag(experts)
 
 
 def _factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
@@ -32,15 +43,12 @@ def _factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
 
 def wrapper_forward(wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
-    experts = wrapper.get_base_layer()
-    config = getattr(experts, "config", None)
     if (
         not active
         or wrapper.disable_adapters
         or wrapper.merged
         or kwargs.get("adapter_names")
-        or (config is not None and config._experts_implementation != NAME)
-        or unknown_flag(experts)
+        or not takes_adapters(wrapper.get_base_layer())
     ):
         return wrapper._libmoe_forwards[1](wrapper, x, *args, **kwargs)
     kwargs.pop("adapter_names", None)

@@ -1,6 +1,7 @@
 """Watches models being put together, for what `experts_implementation="libmoe"` would miss.
 
 transformers accepts that argument for any model, and calls us only from its experts interface.
+PEFT may wrap the experts much later, inside a trainer, where nobody could call `patch`.
 """
 
 import functools
@@ -9,7 +10,9 @@ from typing import Any
 
 from torch import nn
 
+from .adapters import takes_adapters, wrapper_forward, wraps_experts
 from .interface import NAME, is_experts, uses_interface
+from .takeover import take_over
 
 
 def _check_layers(model: Any, layers: nn.Module) -> None:
@@ -23,7 +26,11 @@ def _check_layers(model: Any, layers: nn.Module) -> None:
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-    if isinstance(child, nn.ModuleList) and hasattr(type(parent), "set_experts_implementation"):
+    if name == "base_layer" and wraps_experts(parent):
+        inner = getattr(child, "get_base_layer", lambda: child)()
+        if takes_adapters(inner):
+            take_over(parent, wrapper_forward)
+    elif isinstance(child, nn.ModuleList) and hasattr(type(parent), "set_experts_implementation"):
         config = parent.__dict__.get("config")
         if getattr(config, "_experts_implementation", None) == NAME:
             _check_layers(parent, child)

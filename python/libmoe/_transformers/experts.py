@@ -41,6 +41,13 @@ def _say(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
+def _has_full_update(module: Any) -> bool:
+    """PEFT adds it as a parametrisation, for the length of a call."""
+    return "parametrizations" in module._modules and any(
+        type(part).__module__.startswith("peft.") for part in module.parametrizations.modules()
+    )
+
+
 def _run(
     x: Tensor,
     ids: Tensor,
@@ -89,6 +96,11 @@ def experts_forward(
             raise NotImplementedError(why)
         _say(f"{why}: it runs as in transformers")
         return eager_forward(type(module))(module, *operands, *more, **options)
+    if _has_full_update(module):
+        _say(
+            f"PEFT forms every expert's full update for {type(module).__name__}, which is slow: "
+            "call libmoe.patch(model) to run its adapters at their low rank"
+        )
     first, down = [
         _adapted(weight_of(module, name), name, adapters, module.is_transposed)
         for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")

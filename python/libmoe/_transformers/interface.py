@@ -26,6 +26,7 @@ def is_experts(module: nn.Module) -> bool:
     return uses_interface(module) or (kind.endswith("Experts") and "Shared" not in kind)
 
 
+@constant
 def is_dispatcher(forward: Any) -> bool:
     """Whether this is the forward that the interface's decorator gives a class."""
     return "experts_interface" in getattr(getattr(forward, "__code__", None), "co_freevars", ())

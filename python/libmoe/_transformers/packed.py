@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._torch_private import as_plain_tensors
 from .._weights import Fp8, Mxfp4
-from .checkpoints.formats import WHOLE, Block, Fp8Blocks, Quantised, multipliers
+from .checkpoints.formats import WHOLE, Block, Fp8Blocks, StoredQuantised, multipliers
 
 NEEDS_PATCH = (
     "an update cannot be added to quantised experts: call libmoe.patch(model) once it has its "
@@ -43,7 +43,7 @@ class Outline(nn.Parameter):
 class Packing(NamedTuple):
     """How a module holds one projection. Its planes are integers, which a cast leaves alone."""
 
-    kind: type[Quantised]
+    kind: type[StoredQuantised]
     block: Block
 
 

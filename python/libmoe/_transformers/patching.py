@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from .activations import activation_of
-from .adapters import wrapper_forward, wraps_experts
+from .adapters import takes_adapters, wrapper_forward, wraps_experts
 from .experts import OWN_ACTIVATION, llama4_block_forward, llama4_experts_forward
 from .interface import NAME, is_dispatcher, is_experts, unknown_flag, uses_interface
 from .packed import is_supported
@@ -106,7 +106,7 @@ def _take_adapters(model: nn.Module, changes: Changes) -> None:
     for module, name in names.items():
         if not wraps_experts(module) or names[module.get_base_layer()] not in changes.changed:
             continue
-        if is_replaced(module):
+        if is_replaced(module) or not takes_adapters(module.get_base_layer()):
             _leave(changes, name, module, _REPLACED)
         else:
             take_over(module, wrapper_forward)

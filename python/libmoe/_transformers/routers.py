@@ -5,12 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._routing import Score, route
 from .._rows import grouped_linear
 from .invariance import invariant_linears, linear
 
 Routed = tuple[Tensor, Tensor, Tensor]
+
+
+def choose(logits: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    """`route`, in a form that recording and replay can intercept, as they do PyTorch's top-k."""
+    if has_torch_function_unary(logits):
+        return handle_torch_function(choose, (logits,), logits, *args, **options)
+    return route(logits, *args, **options)
 
 
 def _logits(router: Any, x: Tensor) -> Tensor:
@@ -27,24 +35,24 @@ def _fp32_logits(router: Any, x: Tensor) -> Tensor:
 
 def _softmax(router: Any, hidden_states: Tensor) -> Routed:
     logits = _logits(router, hidden_states)
-    return logits, *route(logits, router.top_k, dtype=logits.dtype)
+    return logits, *choose(logits, router.top_k, dtype=logits.dtype)
 
 
 def _qwen(router: Any, hidden_states: Tensor) -> Routed:
     logits = _logits(router, hidden_states)
-    return logits, *route(
+    return logits, *choose(
         logits, router.top_k, "softmax", router.norm_topk_prob, dtype=logits.dtype
     )
 
 
 def _mixtral(router: Any, hidden_states: Tensor) -> Routed:
     logits = _logits(router, hidden_states)
-    return logits, *route(logits, router.top_k)
+    return logits, *choose(logits, router.top_k)
 
 
 def _granite(router: Any, hidden_states: Tensor) -> Routed:
     logits = _logits(router, hidden_states).float()
-    weights, ids = route(logits, router.top_k)
+    weights, ids = choose(logits, router.top_k)
     return logits, weights.type_as(hidden_states), ids
 
 
@@ -58,12 +66,12 @@ def _deepseek_v2(router: Any, hidden_states: Tensor) -> Routed:
     is_grouped = router.topk_method == "group_limited_greedy"
     groups, kept = (router.num_group, router.topk_group) if is_grouped else (1, 1)
     scale = router.routed_scaling_factor
-    return logits, *route(logits, router.top_k, "softmax", False, scale, None, groups, kept, "max")
+    return logits, *choose(logits, router.top_k, "softmax", False, scale, None, groups, kept, "max")
 
 
 def _deepseek_v3(router: Any, hidden_states: Tensor) -> Routed:
     logits = _fp32_logits(router, hidden_states)
-    return logits, *route(
+    return logits, *choose(
         logits,
         router.top_k,
         "sigmoid",
@@ -84,14 +92,14 @@ def _deepseek_v4(router: Any, hidden_states: Tensor, input_ids: Tensor | None = 
     bias = router.e_score_correction_bias if input_ids is None else None
     ids = None if input_ids is None else router.tid2eid[input_ids.reshape(-1)]
     score, scale = _V4_SCORES[type(router.score_fn).__name__], router.routed_scaling_factor
-    return logits, *route(
+    return logits, *choose(
         logits, router.top_k, score, True, scale, bias, ids=ids, dtype=logits.dtype
     )
 
 
 def _minimax_m2(router: Any, hidden_states: Tensor, e_score_correction_bias: Tensor) -> Routed:
     logits = _logits(router, hidden_states.to(router.weight.dtype))
-    return logits, *route(logits, router.top_k, "sigmoid", bias=e_score_correction_bias)
+    return logits, *choose(logits, router.top_k, "sigmoid", bias=e_score_correction_bias)
 
 
 def _minimax_m3(router: Any, hidden_states: Tensor) -> Routed:
@@ -102,7 +110,7 @@ def _gemma4(router: Any, hidden_states: Tensor) -> Routed:
     x = router.norm(hidden_states) * router.scale * router.scalar_root_size
     with invariant_linears():
         logits = router.proj(x)
-    weights, ids = route(logits, router.config.top_k_experts)
+    weights, ids = choose(logits, router.config.top_k_experts)
     return logits.softmax(-1, torch.float32), weights * router.per_expert_scale[ids], ids
 
 

@@ -75,7 +75,7 @@ class Stored:
 
 
 @dataclass(frozen=True, eq=False)
-class Quantised(Stored):
+class StoredQuantised(Stored):
     scales: Tensor
     block: Block
 
@@ -83,12 +83,14 @@ class Quantised(Stored):
     """What a module adds to a projection's name, for the parameter that holds each plane."""
 
     @classmethod
-    def claim(cls, name: str, tensors: Tensors) -> "Quantised | None":
+    def claim(cls, name: str, tensors: Tensors) -> "StoredQuantised | None":
         """The weight whose codes are `tensors[name]`, if they are of this format."""
         raise NotImplementedError
 
     @classmethod
-    def settle(cls, weights: Sequence[Any], config: Mapping[str, Any]) -> Sequence["Quantised"]:
+    def settle(
+        cls, weights: Sequence[Any], config: Mapping[str, Any]
+    ) -> Sequence["StoredQuantised"]:
         """Checks weights that should be alike against each other, and against the config."""
         return weights
 
@@ -97,7 +99,7 @@ class Quantised(Stored):
         """What the kernels take, from the planes that a module holds."""
         raise NotImplementedError
 
-    def for_kernels(self, is_flipped: bool) -> "Quantised | None":
+    def for_kernels(self, is_flipped: bool) -> "StoredQuantised | None":
         """As [..., out, in], if the kernels take that. `is_flipped`: it is [..., in, out] now."""
         raise NotImplementedError
 
@@ -122,13 +124,13 @@ class Quantised(Stored):
         return result
 
 
-class Fp8Blocks(Quantised):
+class Fp8Blocks(StoredQuantised):
     """A byte for each value, and a multiplier for each block, channel or matrix."""
 
     PLANES = ("_codes", "_scale_bits")
 
     @classmethod
-    def claim(cls, name: str, tensors: Tensors) -> Quantised | None:
+    def claim(cls, name: str, tensors: Tensors) -> StoredQuantised | None:
         codes = tensors[name]
         if is_wide(codes) and f"{name}_scale_inv" in tensors:  # perhaps codes that were widened
             codes = codes.to(torch.float8_e4m3fn)
@@ -172,7 +174,7 @@ class Fp8Blocks(Quantised):
         return rows, columns
 
     @classmethod
-    def settle(cls, weights: Sequence[Any], config: Mapping[str, Any]) -> Sequence[Quantised]:
+    def settle(cls, weights: Sequence[Any], config: Mapping[str, Any]) -> Sequence[StoredQuantised]:
         """One block must fit them all: the config's, unless that fits none of them.
 
         A grid that has lost a row would by itself imply a larger block, and so wrong values.
@@ -199,7 +201,7 @@ class Fp8Blocks(Quantised):
     def weight(planes: Sequence[Tensor], block: Block) -> Fp8:
         return Fp8(planes[0].view(torch.float8_e4m3fn), planes[1].view(torch.float32), block)
 
-    def for_kernels(self, is_flipped: bool) -> Quantised | None:
+    def for_kernels(self, is_flipped: bool) -> StoredQuantised | None:
         turned = self
         if is_flipped:
             block = self.block[1], self.block[0]
@@ -218,7 +220,7 @@ class Fp8Blocks(Quantised):
         return codes.float()
 
 
-def _check_byte_scales(weights: Iterable[Quantised], config: Mapping[str, Any]) -> None:
+def _check_byte_scales(weights: Iterable[StoredQuantised], config: Mapping[str, Any]) -> None:
     """Among floating-point scales, bytes are exponents only if the config says so."""
     if config.get("scale_fmt") != "ue8m0" and any(is_wide(w.scales) for w in weights):
         for weight in weights:
@@ -226,7 +228,7 @@ def _check_byte_scales(weights: Iterable[Quantised], config: Mapping[str, Any]) 
                 raise refuse(weight.keys[1], "is uint8, where other scales are floating-point")
 
 
-class Mxfp4Blocks(Quantised):
+class Mxfp4Blocks(StoredQuantised):
     """Two E2M1 codes in a byte, and an E8M0 scale for each 32 inputs.
 
     gpt-oss names them `_blocks` and `_scales`. DeepSeek-V4 has an int8 `weight` and its `scale`.
@@ -235,7 +237,7 @@ class Mxfp4Blocks(Quantised):
     PLANES = ("_blocks", "_scales")
 
     @classmethod
-    def claim(cls, name: str, tensors: Tensors) -> Quantised | None:
+    def claim(cls, name: str, tensors: Tensors) -> StoredQuantised | None:
         codes, stem = tensors[name], name.removesuffix("_blocks")
         if codes.dtype not in (torch.uint8, torch.int8, torch.float4_e2m1fn_x2):
             return None
@@ -265,7 +267,7 @@ class Mxfp4Blocks(Quantised):
     def weight(planes: Sequence[Tensor], block: Block) -> Mxfp4:
         return Mxfp4(planes[0], planes[1])
 
-    def for_kernels(self, is_flipped: bool) -> Quantised | None:
+    def for_kernels(self, is_flipped: bool) -> StoredQuantised | None:
         return None if is_flipped else self
 
     def planes(self) -> tuple[Tensor, ...]:
@@ -277,14 +279,14 @@ class Mxfp4Blocks(Quantised):
         return torch.cat([sizes, -sizes])[nibbles.int()]
 
 
-FORMATS: tuple[type[Quantised], ...] = (Fp8Blocks, Mxfp4Blocks)
+FORMATS: tuple[type[StoredQuantised], ...] = (Fp8Blocks, Mxfp4Blocks)
 # The values of `quant_method` whose checkpoints hold nothing else.
 METHODS = ("fp8", "mxfp8", "mxfp4")
 
 
 def weights_in(tensors: Tensors, config: Mapping[str, Any]) -> list[Stored]:
     """Every tensor, as part of one weight."""
-    kinds: dict[tuple[type[Quantised], bool], list[Quantised]] = {}
+    kinds: dict[tuple[type[StoredQuantised], bool], list[StoredQuantised]] = {}
     for name in tensors:
         if found := next(filter(None, (kind.claim(name, tensors) for kind in FORMATS)), None):
             is_routed = "experts" in name.split(".") or found.codes.ndim > 2

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..interface import PROJECTIONS, unknown_flag, uses_interface
-from .formats import Block, Quantised
+from .formats import Block, StoredQuantised
 from .survey import Group
 
 # transformers' conversions that only stack matrices or move their rows.
@@ -17,7 +17,7 @@ _ON_ROWS = {"MergeModulelist", "Concatenate", "Interleave", "ErnieFuseAndSplitTe
 @dataclass
 class Packed:
     group: Group
-    kind: type[Quantised]
+    kind: type[StoredQuantised]
     block: Block
 
     def planes(self, model: Any, device: Any) -> dict[str, Tensor]:
@@ -25,7 +25,7 @@ class Packed:
         moved = {
             weight: replace(weight, codes=weight.codes.to(device), scales=weight.scales.to(device))
             for weight in self.group.weights
-            if isinstance(weight, Quantised)
+            if isinstance(weight, StoredQuantised)
         }
         planes = {weight: twin.planes() for weight, twin in moved.items()}
         results = {}
@@ -42,7 +42,9 @@ def pack(group: Group, model: Any) -> Packed | None:
     module, first = model.get_submodule(path), group.weights[0]
     if not uses_interface(module) or name not in PROJECTIONS or unknown_flag(module):
         return None
-    if not isinstance(first, Quantised) or any(type(w) is not type(first) for w in group.weights):
+    if not isinstance(first, StoredQuantised) or any(
+        type(w) is not type(first) for w in group.weights
+    ):
         return None
     converter, operations = group.converter, [*getattr(group.converter, "operations", ())]
     steps = [type(operation).__name__ for operation in operations]

@@ -21,7 +21,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..interface import NAME, PROJECTIONS, is_experts
 from ..packed import Outline, Packing
-from .formats import Quantised, weights_in
+from .formats import StoredQuantised, weights_in
 from .packing import Packed, pack
 from .survey import Group, survey
 
@@ -103,7 +103,7 @@ class PackedQuantizer(HfQuantizer):
         tensors = {name: t for file in files for name, t in load_state_dict(file).items()}
         weights = weights_in(tensors, config.original)
         groups = survey(model, weights, weight_conversions, config.may_resize)
-        groups = [g for g in groups if any(isinstance(w, Quantised) for w in g.weights)]
+        groups = [g for g in groups if any(isinstance(w, StoredQuantised) for w in g.weights)]
         if not groups:
             raise Unquantised
         if getattr(model.config, "distributed_config", None) is not None:

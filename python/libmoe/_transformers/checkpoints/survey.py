@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from ..interface import PROJECTIONS
-from .formats import Quantised, Stored, describe, is_wide, refuse
+from .formats import Stored, StoredQuantised, describe, is_wide, refuse
 
 # Activations and the attention's cache are never quantised here, so their scales are not needed.
 _NOT_NEEDED = re.compile(r"[._](activation_scale|input_scale|qscale_act|(q|k|v|kv|prob)_scale)$")
@@ -59,7 +59,7 @@ class Group:
 
 
 def _check_type(weight: Stored, parameter: Tensor) -> None:
-    if isinstance(weight, Quantised):
+    if isinstance(weight, StoredQuantised):
         is_right = parameter.is_floating_point()
     elif parameter.is_floating_point():
         is_right = is_wide(weight.codes)
@@ -212,7 +212,7 @@ def survey(
         try:
             _check_shapes(group, model, parameters)
         except ValueError:
-            if not may_resize or any(isinstance(w, Quantised) for w in group.weights):
+            if not may_resize or any(isinstance(w, StoredQuantised) for w in group.weights):
                 raise
             group.outputs = group.outputs or (group.target,)
     _check_cover(model, {*parameters} - {name for g in groups for name in g.outputs}, unplaced)
