@@ -12,11 +12,17 @@ enum {
     MOE_FORMAT_DEFAULT = 0,
     /* MOE_E2M1 codes, and a MOE_E8M0 scale for each whole block of 1 by 32. */
     MOE_FORMAT_MXFP4 = 1,
-    /* MOE_E4M3 codes, and an fp32 scale for each block: any, and by default 128 by 128. */
+    /* MOE_E4M3 codes, and an fp32, 16-bit or MOE_E8M0 scale for each block: any, and by default
+     * 128 by 128. MXFP8 is this with MOE_E8M0 scales and blocks of 1 by 32. */
     MOE_FORMAT_FP8 = 2,
     /* MOE_E2M1 codes, and a MOE_E4M3 scale for each whole block of 1 by 16, which is first
      * multiplied by its expert's `tensor_scale`. */
     MOE_FORMAT_NVFP4 = 3,
+    /* Integers less their zero point, and an fp32 or 16-bit scale for each block: any, and by
+     * default 1 by 128. A zero point is a byte that is read as the codes are. */
+    MOE_FORMAT_UINT4 = 4, /* the first of two in the low bits; 16 divides `in`; default zero 8 */
+    MOE_FORMAT_UINT8 = 5, /* default zero 128 */
+    MOE_FORMAT_INT8 = 6,  /* signed; default zero 0 */
 };
 
 #endif

@@ -17,6 +17,12 @@ static const experts_case in_experts[] = {
     IN_EXPERTS("mxfp4-bytes", 32, FORMAT(MXFP4), .as_bytes = true),
     IN_EXPERTS("nvfp4", 16, FORMAT(NVFP4)),
     IN_EXPERTS("nvfp4-wide", 176, FORMAT(NVFP4), .as_bytes = true),
+    IN_EXPERTS("mxfp8", 40, FORMAT(FP8), .scales = MOE_E8M0, .block = {1, 32}),
+    IN_EXPERTS("fp8-channels", 45, FORMAT(FP8), .scales = MOE_BF16, .block = {1, 4096}),
+    IN_EXPERTS("uint4", 80, FORMAT(UINT4)),
+    IN_EXPERTS("uint4-zeros", 48, FORMAT(UINT4), .block = {1, 32}, .zero_points = true),
+    IN_EXPERTS("uint8-zeros", 51, FORMAT(UINT8), .block = {2, 64}, .zero_points = true),
+    IN_EXPERTS("int8", 72, FORMAT(INT8)),
 
     {{"mixed-mxfp4-fp8", COMMON, SMALL}, {3, 160, 32, 3, 2}, WILD, INFERENCE, {{FORMAT(MXFP4)}, .two_tensors = true, .up_format = MOE_FORMAT_FP8}},
     {{"mixed-blocks", COMMON, NORMAL}, {60, 416, 32, 3, 2}, WILD, 0, {{FORMAT(FP8), .block = {3, 96}}, .two_tensors = true, .up_format = MOE_FORMAT_FP8, .down_format = MOE_FORMAT_MXFP4}, .weight_on_input = true},
@@ -35,6 +41,14 @@ static const value_case values[] = {
     VALUES_OF("mxfp4", 96, FORMAT(MXFP4)),
     VALUES_OF("fp8", 77, FORMAT(FP8), .block = {5, 32}),
     VALUES_OF("nvfp4", 112, FORMAT(NVFP4)),
+    VALUES_OF("mxfp8", 77, FORMAT(FP8), .scales = MOE_E8M0, .block = {1, 32}),
+    VALUES_OF("fp8-channels", 77, FORMAT(FP8), .scales = MOE_BF16, .block = {1, 96}),
+    VALUES_OF("uint4", 144, FORMAT(UINT4)),
+    VALUES_OF("uint4-zeros", 112, FORMAT(UINT4), .block = {1, 32}, .zero_points = true),
+    VALUES_OF("uint8", 131, FORMAT(UINT8)),
+    VALUES_OF("uint8-zeros", 77, FORMAT(UINT8), .block = {1, 32}, .zero_points = true),
+    VALUES_OF("int8", 131, FORMAT(INT8)),
+    VALUES_OF("int8-zeros", 77, FORMAT(INT8), .block = {3, 32}, .zero_points = true),
 };
 /* clang-format on */
 

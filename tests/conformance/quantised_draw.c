@@ -19,6 +19,9 @@ static const recipe recipes[] = {
     {MOE_FORMAT_MXFP4, MOE_E2M1, MOE_E8M0, {1, 32}, 3},
     {MOE_FORMAT_FP8, MOE_E4M3, MOE_F32, {128, 128}, 100},
     {MOE_FORMAT_NVFP4, MOE_E2M1, MOE_E4M3, {1, 16}, 300, .has_tensor_scale = true},
+    {MOE_FORMAT_UINT4, 0, MOE_BF16, {1, 128}, 5},
+    {MOE_FORMAT_UINT8, 0, MOE_F16, {1, 128}, 80},
+    {MOE_FORMAT_INT8, 0, MOE_F32, {1, 128}, 80},
 };
 /* clang-format on */
 

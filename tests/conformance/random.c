@@ -96,6 +96,8 @@ static int64_t draw_any_format(check *c, parameter_options *options)
     const ref_format *format = &ref_formats[draw_below(c, count)];
     options->format = format->format;
     options->as_bytes = one_in(c, 2);
+    options->zero_points =
+        format->format >= MOE_FORMAT_UINT4 && format->format <= MOE_FORMAT_INT8 && one_in(c, 2);
     c->dense = true;
     return format->values;
 }

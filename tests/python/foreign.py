@@ -1,5 +1,7 @@
 """Weights quantised by other projects' writers, with the values that their own readers give."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -41,4 +43,40 @@ def nvfp4(weight, device, global_scale=1024.0):
     return libmoe.Nvfp4(*(tensor.to(device) for tensor in tensors)), values
 
 
-WRITERS = {"nvfp4": nvfp4}
+def mxfp4(weight, device):
+    stored, _, values = compressed("MXFP4A16", weight)
+    blocks = stored["weight_packed"].unflatten(-1, (-1, 16))
+    return libmoe.Mxfp4(blocks.to(device), stored["weight_scale"].to(device)), values
+
+
+def fp8(scheme, scale_dtype, weight, device):
+    stored, _, values = compressed(scheme, weight, scale_dtype)
+    scales = stored["weight_scale"]
+    block = tuple(whole // count for whole, count in zip(weight.shape, scales.shape, strict=True))
+    return libmoe.Fp8(stored["weight"].to(device), scales.to(device), block), values
+
+
+def integers(scheme, scale_dtype, weight, device, **changes):
+    stored, zeros, values = compressed(scheme, weight, scale_dtype, **changes)
+    scales = stored["weight_scale"].to(device)
+    is_packed = "weight_packed" in stored  # as int32, and made unsigned
+    codes = stored["weight_packed"].view(torch.uint8) if is_packed else stored["weight"]
+    kind, offset = (libmoe.Int8, 128) if codes.shape == weight.shape else (libmoe.Int4, 8)
+    zeros = (zeros.int() + offset * is_packed).to(device, codes.dtype) if zeros.any() else None
+    return kind(codes.to(device), scales, weight.shape[1] // scales.shape[1], zeros), values
+
+
+WRITERS = {
+    "nvfp4": nvfp4,
+    "mxfp4": mxfp4,
+    "mxfp8": partial(fp8, "MXFP8A16", torch.float32),
+    "fp8-tensor": partial(fp8, "FP8", torch.float32),
+    "fp8-channel": partial(fp8, "FP8_DYNAMIC", torch.bfloat16),
+    "fp8-block": partial(fp8, "FP8_BLOCK", torch.float16),
+    "int4": partial(integers, "W4A16", torch.bfloat16, group_size=32),
+    "int4-zeros": partial(integers, "W4A16_ASYM", torch.float16),
+    "uint8": partial(integers, "W8A16", torch.float32),
+    "uint8-zeros": partial(integers, "W8A16", torch.bfloat16, symmetric=False),
+    "int8": partial(integers, "W8A8", torch.bfloat16),
+    "int8-zeros": partial(integers, "W8A8", torch.float32, symmetric=False),
+}

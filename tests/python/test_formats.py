@@ -100,3 +100,15 @@ def test_a_wrong_tensor_is_named(field, change, text):
     weight = dataclasses.replace(weight, **{field: change(getattr(weight, field))})
     with pytest.raises(ValueError, match=text):
         libmoe.grouped_linear(torch.randn(2, 32), weight, None)
+
+
+def test_a_scale_for_each_channel_takes_any_width(device):
+    codes, scales = torch.randn(8, 45).to(torch.float8_e4m3fn), torch.rand(8, 1)
+    weight = libmoe.Fp8(codes.to(device), scales.to(device), (1, 45))
+    assert torch.equal(
+        values_of(weight, 45, torch.half, device, 45), (codes.float() * scales).half()
+    )
+    with pytest.raises(
+        ValueError, match="weight.block: expected a multiple of 32 inputs, or all 45"
+    ):
+        values_of(dataclasses.replace(weight, block=(1, 44)), 45, torch.half, device, 45)

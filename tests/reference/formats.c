@@ -35,11 +35,29 @@ static double e4m3(const uint8_t *block, int i, const uint8_t *zero)
     return ref_code_value(MOE_E4M3, block[i]);
 }
 
+static double uint4(const uint8_t *block, int i, const uint8_t *zero)
+{
+    return (double)nibble(block, i) - (zero ? *zero : 8);
+}
+
+static double uint8(const uint8_t *block, int i, const uint8_t *zero)
+{
+    return block[i] - (zero ? *zero : 128);
+}
+
+static double int8(const uint8_t *block, int i, const uint8_t *zero)
+{
+    return (int8_t)block[i] - (zero ? (int8_t)*zero : 0);
+}
+
 /* clang-format off */
 const ref_format ref_formats[] = {
     {MOE_FORMAT_MXFP4, "mxfp4", 32, 16, e2m1},
     {MOE_FORMAT_FP8, "fp8", 1, 1, e4m3},
     {MOE_FORMAT_NVFP4, "nvfp4", 16, 8, e2m1},
+    {MOE_FORMAT_UINT4, "uint4", 16, 8, uint4},
+    {MOE_FORMAT_UINT8, "uint8", 1, 1, uint8},
+    {MOE_FORMAT_INT8, "int8", 1, 1, int8},
     {0}};
 /* clang-format on */
 

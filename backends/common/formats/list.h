@@ -18,11 +18,16 @@ enum {
     MOE_TENSOR_SCALE = 4 /* it has a further scale for each expert */
 };
 
+#define MOE_FLOAT_SCALES (1 << MOE_F32 | 1 << MOE_F16 | 1 << MOE_BF16)
+
 /* clang-format off */
 #define MOE_EACH_FORMAT(X) \
     X(MOE_FORMAT_MXFP4, "mxfp4", moe_decode_mxfp4, MOE_E2M1, 32, 16, 1 << MOE_E8M0, 1, 32, 0) \
-    X(MOE_FORMAT_FP8, "fp8", moe_decode_fp8, MOE_E4M3, 1, 1, 1 << MOE_F32, 128, 128, MOE_ANY_BLOCKS) \
+    X(MOE_FORMAT_FP8, "fp8", moe_decode_fp8, MOE_E4M3, 1, 1, MOE_FLOAT_SCALES | 1 << MOE_E8M0, 128, 128, MOE_ANY_BLOCKS) \
     X(MOE_FORMAT_NVFP4, "nvfp4", moe_decode_nvfp4, MOE_E2M1, 16, 8, 1 << MOE_E4M3, 1, 16, MOE_TENSOR_SCALE) \
+    X(MOE_FORMAT_UINT4, "uint4", moe_decode_uint4, MOE_U8, 16, 8, MOE_FLOAT_SCALES, 1, 128, MOE_ANY_BLOCKS | MOE_ZERO_POINTS) \
+    X(MOE_FORMAT_UINT8, "uint8", moe_decode_uint8, MOE_U8, 1, 1, MOE_FLOAT_SCALES, 1, 128, MOE_ANY_BLOCKS | MOE_ZERO_POINTS) \
+    X(MOE_FORMAT_INT8, "int8", moe_decode_int8, MOE_U8, 1, 1, MOE_FLOAT_SCALES, 1, 128, MOE_ANY_BLOCKS | MOE_ZERO_POINTS) \
     /* the end of the list */
 /* clang-format on */
 

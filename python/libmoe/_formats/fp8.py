@@ -6,13 +6,17 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_count
-from .quantised import Projection, Quantised
+from .quantised import FLOATS, Projection, Quantised, block_in
 
 
 @dataclass(frozen=True, eq=False)
 class Fp8(Quantised):
-    """As DeepSeek-V3 ships it: a float8_e4m3fn `weight` [E, out, in], and an fp32 multiplier in
-    `scales` for each `block` of (outputs, inputs)."""
+    """A float8_e4m3fn `weight` [E, out, in], and a multiplier in `scales` for each `block` of
+    (outputs, inputs): fp32, 16-bit, or E8M0 as uint8 or float8_e8m0fnu.
+
+    DeepSeek-V3's blocks are the default. A scale for each channel is (1, in), one for each expert
+    is (out, in), and MXFP8 is (1, 32).
+    """
 
     weight: Tensor
     scales: Tensor
@@ -27,6 +31,9 @@ class Fp8(Quantised):
         for length in self.block:
             check_count(name + ".block", length)
         weight = self._field(name, "weight", torch.float8_e4m3fn)
-        scales = self._field(name, "scales", torch.float32)
-        outputs, inputs = self.block
+        scales = self._field(name, "scales", *FLOATS, torch.uint8, torch.float8_e8m0fnu)
+        if scales.dtype == torch.float8_e8m0fnu:
+            scales = scales.view(torch.uint8)
+        outputs = self.block[0]
+        inputs = block_in(name + ".block", self.block[1], weight.shape[-1] if weight.ndim else 0)
         return Projection(weight, scales=scales, block_out=outputs, block_in=inputs, format="fp8")

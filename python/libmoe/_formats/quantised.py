@@ -6,7 +6,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._arguments import check_tensor
+from .._arguments import check_count, check_tensor
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def block_in(name: str, length: int, inputs: int) -> int:
+    """The library takes multiples of 32, and a block that spans a whole line may as well be one."""
+    check_count(name, length)
+    if length % 32 and length < inputs:
+        raise ValueError(f"{name}: expected a multiple of 32 inputs, or all {inputs}, got {length}")
+    return (length + 31) // 32 * 32
 
 
 class Projection(NamedTuple):
