@@ -23,6 +23,21 @@ enum {
     MOE_FORMAT_UINT4 = 4, /* the first of two in the low bits; 16 divides `in`; default zero 8 */
     MOE_FORMAT_UINT8 = 5, /* default zero 128 */
     MOE_FORMAT_INT8 = 6,  /* signed; default zero 0 */
+    /* GGUF's blocks, with their scales inside, as a file has them: so many values in so many bytes.
+     */
+    MOE_FORMAT_Q4_0 = 7,        /* 32 in 18 */
+    MOE_FORMAT_Q4_1 = 8,        /* 32 in 20 */
+    MOE_FORMAT_Q5_0 = 9,        /* 32 in 22 */
+    MOE_FORMAT_Q5_1 = 10,       /* 32 in 24 */
+    MOE_FORMAT_Q8_0 = 11,       /* 32 in 34 */
+    MOE_FORMAT_Q2_K = 12,       /* 256 in 84 */
+    MOE_FORMAT_Q3_K = 13,       /* 256 in 110 */
+    MOE_FORMAT_Q4_K = 14,       /* 256 in 144 */
+    MOE_FORMAT_Q5_K = 15,       /* 256 in 176 */
+    MOE_FORMAT_Q6_K = 16,       /* 256 in 210 */
+    MOE_FORMAT_IQ4_NL = 17,     /* 32 in 18 */
+    MOE_FORMAT_IQ4_XS = 18,     /* 256 in 136 */
+    MOE_FORMAT_GGUF_MXFP4 = 19, /* 32 in 17 */
 };
 
 #endif

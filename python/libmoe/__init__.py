@@ -7,7 +7,7 @@ from ._activation import Activation, activate
 from ._cpu_pool import empty_cache
 from ._device import DeviceInfo, describe, set_batch_invariant
 from ._experts import experts
-from ._formats import Fp8, Int4, Int8, Mxfp4, Nvfp4
+from ._formats import Fp8, Gguf, Int4, Int8, Mxfp4, Nvfp4
 from ._layer import LayerRouting, SharedExpert, layer
 from ._module import MoE, MoEStatistics
 from ._own_buffers import workspace_size
@@ -29,6 +29,7 @@ __all__ = [
     "DeviceInfo",
     "ExpertParallel",
     "Fp8",
+    "Gguf",
     "Int4",
     "Int8",
     "LayerRouting",

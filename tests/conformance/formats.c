@@ -9,8 +9,8 @@
  * columns. */
 /* clang-format off */
 #define IN_EXPERTS(name, n, ...) \
-    {{name "-few", COMMON, (n) < 256 ? SMALL : NORMAL, ODD, .dense = true}, {3, 3 * (n), n, 3, 2}, WILD, INFERENCE, {{SPREAD, BIAS, __VA_ARGS__}}}, \
-    {{name "-many", COMMON, NORMAL, .dense = true}, {60, n, 2 * (n), 3, 2}, HOT, 0, {{COLUMNS, __VA_ARGS__}, .two_tensors = true}}, \
+    {{name "-few", BF16, (n) < 256 ? SMALL : NORMAL, ODD, .dense = true}, {3, 3 * (n), n, 3, 2}, WILD, INFERENCE, {{SPREAD, BIAS, __VA_ARGS__}}}, \
+    {{name "-many", F16 | F32, NORMAL, .dense = true}, {60, n, 2 * (n), 3, 2}, HOT, 0, {{COLUMNS, __VA_ARGS__}, .two_tensors = true}}, \
     {{name "-on-input", BF16, NORMAL, PACKED, .dense = true}, {20, 2 * (n), 2 * (n), 2, 1}, UNIFORM, 0, {{__VA_ARGS__, .rank = 8}}, .weight_on_input = true}
 
 static const experts_case in_experts[] = {
@@ -23,10 +23,15 @@ static const experts_case in_experts[] = {
     IN_EXPERTS("uint4-zeros", 48, FORMAT(UINT4), .block = {1, 32}, .zero_points = true),
     IN_EXPERTS("uint8-zeros", 51, FORMAT(UINT8), .block = {2, 64}, .zero_points = true),
     IN_EXPERTS("int8", 72, FORMAT(INT8)),
+    IN_EXPERTS("q5_1", 32, FORMAT(Q5_1)),
+    IN_EXPERTS("q4_k", 256, FORMAT(Q4_K)),
+    IN_EXPERTS("q6_k", 256, FORMAT(Q6_K)),
+    IN_EXPERTS("gguf_mxfp4", 32, FORMAT(GGUF_MXFP4)),
 
     {{"mixed-mxfp4-fp8", COMMON, SMALL}, {3, 160, 32, 3, 2}, WILD, INFERENCE, {{FORMAT(MXFP4)}, .two_tensors = true, .up_format = MOE_FORMAT_FP8}},
     {{"mixed-blocks", COMMON, NORMAL}, {60, 416, 32, 3, 2}, WILD, 0, {{FORMAT(FP8), .block = {3, 96}}, .two_tensors = true, .up_format = MOE_FORMAT_FP8, .down_format = MOE_FORMAT_MXFP4}, .weight_on_input = true},
     {{"mixed-nvfp4-mxfp4", COMMON, SMALL, .dense = true}, {3, 160, 32, 3, 2}, WILD, 0, {{FORMAT(MXFP4)}, .two_tensors = true, .up_format = MOE_FORMAT_NVFP4}, .weight_on_input = true},
+    {{"mixed-gguf", COMMON, NORMAL, .dense = true}, {5, 768, 96, 3, 2}, WILD, INFERENCE, {{FORMAT(Q4_K)}, .two_tensors = true, .up_format = MOE_FORMAT_UINT4, .down_format = MOE_FORMAT_Q8_0}},
 };
 
 typedef struct value_case {
@@ -49,6 +54,19 @@ static const value_case values[] = {
     VALUES_OF("uint8-zeros", 77, FORMAT(UINT8), .block = {1, 32}, .zero_points = true),
     VALUES_OF("int8", 131, FORMAT(INT8)),
     VALUES_OF("int8-zeros", 77, FORMAT(INT8), .block = {3, 32}, .zero_points = true),
+    VALUES_OF("q4_0", 96, FORMAT(Q4_0)),
+    VALUES_OF("q4_1", 96, FORMAT(Q4_1)),
+    VALUES_OF("q5_0", 96, FORMAT(Q5_0)),
+    VALUES_OF("q5_1", 96, FORMAT(Q5_1)),
+    VALUES_OF("q8_0", 96, FORMAT(Q8_0)),
+    VALUES_OF("q2_k", 512, FORMAT(Q2_K)),
+    VALUES_OF("q3_k", 512, FORMAT(Q3_K)),
+    VALUES_OF("q4_k", 512, FORMAT(Q4_K)),
+    VALUES_OF("q5_k", 512, FORMAT(Q5_K)),
+    VALUES_OF("q6_k", 512, FORMAT(Q6_K)),
+    VALUES_OF("iq4_nl", 96, FORMAT(IQ4_NL)),
+    VALUES_OF("iq4_xs", 512, FORMAT(IQ4_XS)),
+    VALUES_OF("gguf_mxfp4", 96, FORMAT(GGUF_MXFP4)),
 };
 /* clang-format on */
 

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct recipe {
     moe_format format;
@@ -11,6 +12,8 @@ typedef struct recipe {
     moe_dtype scales;
     int32_t block[2];
     double typical; /* the size of a value whose scale is 1 */
+    int scale_at;   /* in a block that holds its own */
+    double second;  /* the fp16 after that one, as a multiple of it that centres the values */
     bool has_tensor_scale;
 } recipe;
 
@@ -22,6 +25,19 @@ static const recipe recipes[] = {
     {MOE_FORMAT_UINT4, 0, MOE_BF16, {1, 128}, 5},
     {MOE_FORMAT_UINT8, 0, MOE_F16, {1, 128}, 80},
     {MOE_FORMAT_INT8, 0, MOE_F32, {1, 128}, 80},
+    {MOE_FORMAT_Q4_0, 0, 0, {1, 32}, 5, 0},
+    {MOE_FORMAT_Q4_1, 0, 0, {1, 32}, 5, 0, -7.5},
+    {MOE_FORMAT_Q5_0, 0, 0, {1, 32}, 9, 0},
+    {MOE_FORMAT_Q5_1, 0, 0, {1, 32}, 9, 0, -15.5},
+    {MOE_FORMAT_Q8_0, 0, 0, {1, 32}, 74, 0},
+    {MOE_FORMAT_Q2_K, 0, 0, {1, 256}, 14, 80, 1.5},
+    {MOE_FORMAT_Q3_K, 0, 0, {1, 256}, 43, 108},
+    {MOE_FORMAT_Q4_K, 0, 0, {1, 256}, 270, 0, 7.5},
+    {MOE_FORMAT_Q5_K, 0, 0, {1, 256}, 550, 0, 15.5},
+    {MOE_FORMAT_Q6_K, 0, 0, {1, 256}, 1370, 208},
+    {MOE_FORMAT_IQ4_NL, 0, 0, {1, 32}, 68, 0},
+    {MOE_FORMAT_IQ4_XS, 0, 0, {1, 256}, 1260, 0},
+    {MOE_FORMAT_GGUF_MXFP4, 0, 0, {1, 32}, 3, 0},
 };
 /* clang-format on */
 
@@ -101,6 +117,32 @@ static void draw_scales(check *c, moe_tensor scales, int exponent, int steps)
                      steps ? ldexp(1. / steps, exponent) : 0);
 }
 
+static void put_half(uint8_t *at, double value)
+{
+    uint16_t bits = 0;
+    const moe_tensor half = moe_tensor_1d(&bits, MOE_F16, 1);
+    ref_set(&half, 0, value);
+    memcpy(at, &bits, sizeof bits);
+}
+
+/* Scales of about 2^exponent and either sign, inside the blocks. */
+static void draw_inner_scales(check *c, moe_tensor bytes, const recipe *how, int exponent)
+{
+    for (int64_t line = 0; line < count_lines(bytes); line++)
+        for (int64_t i = 0; i < bytes.shape[bytes.rank - 1];
+             i += ref_format_of(how->format)->bytes) {
+            uint8_t *at = byte_at(bytes, line, i + how->scale_at);
+            const double size = ldexp(0.75 + draw_unit(c), exponent);
+            const double scale = draw_below(c, 2) ? size : -size;
+            if (how->format == MOE_FORMAT_GGUF_MXFP4)
+                *at = (uint8_t)(126 + exponent + draw_below(c, 3));
+            else
+                put_half(at, scale);
+            if (how->second != 0)
+                put_half(at + 2, scale * how->second);
+        }
+}
+
 void draw_quantised(check *c, const char *name, parameter_options options, extent shape,
                     double amplitude, moe_projection *device, moe_projection *host)
 {
@@ -127,6 +169,10 @@ void draw_quantised(check *c, const char *name, parameter_options options, exten
     device->weight = is_typed ? as_codes(bytes.device, how->codes) : bytes.device;
     device->format = is_typed && options.format <= MOE_FORMAT_FP8 ? 0 : options.format;
 
+    if (!how->scales) {
+        draw_inner_scales(c, bytes.host, how, exponent);
+        return;
+    }
     const operand scales =
         input(c, "scales", options.scales ? options.scales : how->scales, blocks, options.layout);
     draw_scales(c, scales.host, exponent, steps);

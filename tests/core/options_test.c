@@ -71,6 +71,14 @@ static void bad_quantised_weights(void **state)
         EXPERTS, "whole blocks of 32",
         (p->weight = moe_tensor_3d(p->weight.memory, MOE_E2M1, 4, 8, 5), p->weight.stride[1] = 6));
     REFUSED(EXPERTS, "even strides", (p->weight.dtype = MOE_E2M1, p->weight.stride[0] |= 1));
+    REFUSED(EXPERTS, "down.format: unknown value 999", (quantise_down(), p->format = 999));
+    REFUSED(EXPERTS, "down.reserved", p->reserved = 1);
+    REFUSED(EXPERTS, "down.weight: expected e2m1 or uint8, got e4m3",
+            (quantise_down(), p->format = MOE_FORMAT_NVFP4));
+    REFUSED(EXPERTS, "down.zero_points: expected none for a weight in fp8",
+            (quantise_down(), p->zero_points = p->scales));
+    REFUSED(EXPERTS, "down.tensor_scale: the weight is not quantised", p->tensor_scale = p->weight);
+    REFUSED(EXPERTS, "got uint8", p->weight.dtype = MOE_U8);
     REFUSED(EXPERTS, "down.lora_b", p->lora_a = p->weight);
     REFUSED(EXPERTS_BACKWARD, "d_lora_a", the.down_grads.d_lora_a = the.down_grads.d_weight);
     REFUSED(LAYER, "router: expected a plain weight",

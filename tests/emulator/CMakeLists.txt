@@ -36,7 +36,8 @@ moe_add_emulator(emucorex WARP 64 SHARED_KIB 48)
 set(tiled gemm/tiles/bf16 gemm/tiles-slots/fp16 gemm/tiles-fp32-grads/bf16 gemm/long-dense/bf16
   experts/tiles-gpt-oss/bf16 experts/tiles-two-tensors/fp16 experts/tiles-two-transposed/bf16
   experts/tiles-invariant/bf16 gemm/decode experts/decode-1/ experts/decode-3 experts/decode-128/bf16
-  quantised/mxfp4-decode-1/bf16 quantised/fp8-decode-1/fp16 quant-codes/)
+  quantised/mxfp4-decode-1/bf16 quantised/fp8-decode-1/fp16 quant-codes/
+  formats/q4_k-few)
 list(JOIN tiled , tiled)
 foreach(pair emu32:sm80 emu32:wmma emu32:portable emu64:mfma emucorex:portable)
   string(REPLACE : ";" pair ${pair})

@@ -1,11 +1,13 @@
 """Weights quantised by other projects' writers, with the values that their own readers give."""
 
-from functools import partial
+from functools import cache, partial
 
+import numpy
 import pytest
 import torch
 
 import libmoe
+from libmoe._formats.gguf import TYPES as GGUF_TYPES
 
 
 def compressed(scheme_name, weight, scale_dtype=torch.float32, global_scale=None, **changes):
@@ -66,6 +68,27 @@ def integers(scheme, scale_dtype, weight, device, **changes):
     return kind(codes.to(device), scales, weight.shape[1] // scales.shape[1], zeros), values
 
 
+@cache
+def gguf_pool(name):
+    """The package cannot write K-quants, so these blocks are random bytes, with every bit in use.
+    Those are kept whose values are about as large as a weight's. Returns them and their values."""
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType[name]
+    count, size = gguf.GGML_QUANT_SIZES[kind]
+    blocks = numpy.random.default_rng(0).integers(256, size=(2**21 // count, size), dtype="uint8")
+    with numpy.errstate(all="ignore"):
+        values = gguf.dequantize(blocks, kind)
+        kept = (abs(values).max(1) > 0.02) & (abs(values).max(1) < 0.25)
+    assert kept.sum() > 100
+    return torch.from_numpy(blocks[kept]), torch.from_numpy(values[kept])
+
+
+def gguf_blocks(name, weight, device):
+    blocks, values = gguf_pool(name)
+    picks = torch.randint(len(blocks), (len(weight), weight.shape[1] // values.shape[1]))
+    return libmoe.Gguf(blocks[picks].flatten(1).to(device), name), values[picks].flatten(1)
+
+
 WRITERS = {
     "nvfp4": nvfp4,
     "mxfp4": mxfp4,
@@ -80,3 +103,4 @@ WRITERS = {
     "int8": partial(integers, "W8A8", torch.bfloat16),
     "int8-zeros": partial(integers, "W8A8", torch.float32, symmetric=False),
 }
+WRITERS |= {name: partial(gguf_blocks, name) for name in GGUF_TYPES}

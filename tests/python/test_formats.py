@@ -109,6 +109,29 @@ def test_a_scale_for_each_channel_takes_any_width(device):
         values_of(weight, 45, torch.half, device, 45), (codes.float() * scales).half()
     )
     with pytest.raises(
-        ValueError, match="weight.block: expected a multiple of 32 inputs, or all 45"
+        ValueError, match=r"weight.block: expected a multiple of 32 inputs, or all 45"
     ):
         values_of(dataclasses.replace(weight, block=(1, 44)), 45, torch.half, device, 45)
+
+
+def test_a_gguf_file_is_read_where_it_lies(tmp_path):
+    gguf = pytest.importorskip("gguf")
+    kind = gguf.GGMLQuantizationType.Q5_1
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "qwen3moe")
+    writer.add_tensor(
+        "blk.0.ffn_up_exps.weight",
+        gguf.quantize(torch.randn(2, 8, 64).numpy(), kind),
+        raw_dtype=kind,
+    )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    stored = gguf.GGUFReader(tmp_path / "model.gguf", "r+").tensors[0]
+    weight = libmoe.Gguf(torch.from_numpy(stored.data), stored.tensor_type.name)
+    got = libmoe.grouped_linear(torch.eye(64).repeat(2, 1), weight, torch.tensor([0, 64, 128]))
+    assert torch.equal(got.view(2, 64, 8).mT, torch.from_numpy(gguf.dequantize(stored.data, kind)))
+    with pytest.raises(ValueError, match=r"weight.type: expected 'Q4_0' or .* got 'IQ1_S'"):
+        libmoe.grouped_linear(torch.eye(64), libmoe.Gguf(weight.blocks[0], "IQ1_S"), None)
+    with pytest.raises(ValueError, match="weight: expected whole blocks of 256 inputs, got 64"):
+        libmoe.grouped_linear(torch.eye(64), libmoe.Gguf(weight.blocks[0], "Q4_K"), None)

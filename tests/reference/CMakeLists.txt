@@ -7,7 +7,7 @@ else()
 endif()
 
 add_library(moe_reference STATIC
-  activation.c choice.c combine.c experts.c formats.c gemm.c layer.c losses.c matrix.c plan.c
+  activation.c choice.c combine.c experts.c formats.c gemm.c gguf.c layer.c losses.c matrix.c plan.c
   storage.c weights.c)
 moe_target_defaults(moe_reference)
 target_link_libraries(moe_reference PUBLIC m moe_test_openmp)

@@ -58,6 +58,19 @@ const ref_format ref_formats[] = {
     {MOE_FORMAT_UINT4, "uint4", 16, 8, uint4},
     {MOE_FORMAT_UINT8, "uint8", 1, 1, uint8},
     {MOE_FORMAT_INT8, "int8", 1, 1, int8},
+    {MOE_FORMAT_Q4_0, "q4_0", 32, 18, NULL},
+    {MOE_FORMAT_Q4_1, "q4_1", 32, 20, NULL},
+    {MOE_FORMAT_Q5_0, "q5_0", 32, 22, NULL},
+    {MOE_FORMAT_Q5_1, "q5_1", 32, 24, NULL},
+    {MOE_FORMAT_Q8_0, "q8_0", 32, 34, NULL},
+    {MOE_FORMAT_Q2_K, "q2_k", 256, 84, NULL},
+    {MOE_FORMAT_Q3_K, "q3_k", 256, 110, NULL},
+    {MOE_FORMAT_Q4_K, "q4_k", 256, 144, NULL},
+    {MOE_FORMAT_Q5_K, "q5_k", 256, 176, NULL},
+    {MOE_FORMAT_Q6_K, "q6_k", 256, 210, NULL},
+    {MOE_FORMAT_IQ4_NL, "iq4_nl", 32, 18, NULL},
+    {MOE_FORMAT_IQ4_XS, "iq4_xs", 256, 136, NULL},
+    {MOE_FORMAT_GGUF_MXFP4, "gguf_mxfp4", 32, 17, NULL},
     {0}};
 /* clang-format on */
 
@@ -82,8 +95,6 @@ static const uint8_t *byte_of(const moe_tensor *t, int64_t i, int64_t j, int64_t
 static double scale_of(const moe_projection *p, int64_t e, int64_t down, int64_t across)
 {
     const moe_tensor *scales = &p->scales;
-    if (!scales->dtype)
-        return 1;
     const double scale = ref_element_bytes(scales->dtype) == 1
                              ? ref_code_value(scales->dtype, *byte_of(scales, e, down, across))
                              : ref_get(scales, element_of(scales, e, down, across));
@@ -97,8 +108,11 @@ static double decoded_value(const moe_projection *p, const ref_format *format, i
 {
     const int64_t down = out / p->block_out;
     const int64_t across = in / p->block_in;
-    return format->decode(byte_of(&p->weight, e, out, in / format->values * format->bytes),
-                          (int)(in % format->values), byte_of(&p->zero_points, e, down, across)) *
+    const uint8_t *block = byte_of(&p->weight, e, out, in / format->values * format->bytes);
+    const int i = (int)(in % format->values);
+    if (!format->decode)
+        return ref_gguf_value(p->format, block, i);
+    return format->decode(block, i, byte_of(&p->zero_points, e, down, across)) *
            scale_of(p, e, down, across);
 }
 

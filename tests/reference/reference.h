@@ -193,9 +193,12 @@ typedef struct ref_format {
     const char *name;
     int values;
     int bytes;
-    /* Code i's value, before any scale that lies outside the block. `zero` may be null. */
+    /* Code i's value, before any scale that lies outside the block. `zero` may be null. The
+     * function is null for GGUF's formats, which ref_gguf_value decodes. */
     double (*decode)(const uint8_t *block, int i, const uint8_t *zero);
 } ref_format;
+
+double ref_gguf_value(moe_format format, const uint8_t *block, int i);
 
 /* Up to one with no name. */
 extern const ref_format ref_formats[];

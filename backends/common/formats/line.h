@@ -7,6 +7,8 @@
 #include "backends/common/formats/list.h"
 
 #include "backends/common/formats/fp8.h"
+#include "backends/common/formats/gguf.h"
+#include "backends/common/formats/gguf_k.h"
 #include "backends/common/formats/integers.h"
 #include "backends/common/formats/mxfp4.h"
 #include "backends/common/formats/nvfp4.h"

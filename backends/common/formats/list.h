@@ -28,6 +28,19 @@ enum {
     X(MOE_FORMAT_UINT4, "uint4", moe_decode_uint4, MOE_U8, 16, 8, MOE_FLOAT_SCALES, 1, 128, MOE_ANY_BLOCKS | MOE_ZERO_POINTS) \
     X(MOE_FORMAT_UINT8, "uint8", moe_decode_uint8, MOE_U8, 1, 1, MOE_FLOAT_SCALES, 1, 128, MOE_ANY_BLOCKS | MOE_ZERO_POINTS) \
     X(MOE_FORMAT_INT8, "int8", moe_decode_int8, MOE_U8, 1, 1, MOE_FLOAT_SCALES, 1, 128, MOE_ANY_BLOCKS | MOE_ZERO_POINTS) \
+    X(MOE_FORMAT_Q4_0, "q4_0", moe_decode_q4_0, MOE_U8, 32, 18, 0, 1, 32, 0) \
+    X(MOE_FORMAT_Q4_1, "q4_1", moe_decode_q4_1, MOE_U8, 32, 20, 0, 1, 32, 0) \
+    X(MOE_FORMAT_Q5_0, "q5_0", moe_decode_q5_0, MOE_U8, 32, 22, 0, 1, 32, 0) \
+    X(MOE_FORMAT_Q5_1, "q5_1", moe_decode_q5_1, MOE_U8, 32, 24, 0, 1, 32, 0) \
+    X(MOE_FORMAT_Q8_0, "q8_0", moe_decode_q8_0, MOE_U8, 32, 34, 0, 1, 32, 0) \
+    X(MOE_FORMAT_Q2_K, "q2_k", moe_decode_q2_k, MOE_U8, 256, 84, 0, 1, 256, 0) \
+    X(MOE_FORMAT_Q3_K, "q3_k", moe_decode_q3_k, MOE_U8, 256, 110, 0, 1, 256, 0) \
+    X(MOE_FORMAT_Q4_K, "q4_k", moe_decode_q4_k, MOE_U8, 256, 144, 0, 1, 256, 0) \
+    X(MOE_FORMAT_Q5_K, "q5_k", moe_decode_q5_k, MOE_U8, 256, 176, 0, 1, 256, 0) \
+    X(MOE_FORMAT_Q6_K, "q6_k", moe_decode_q6_k, MOE_U8, 256, 210, 0, 1, 256, 0) \
+    X(MOE_FORMAT_IQ4_NL, "iq4_nl", moe_decode_iq4_nl, MOE_U8, 32, 18, 0, 1, 32, 0) \
+    X(MOE_FORMAT_IQ4_XS, "iq4_xs", moe_decode_iq4_xs, MOE_U8, 256, 136, 0, 1, 256, 0) \
+    X(MOE_FORMAT_GGUF_MXFP4, "gguf_mxfp4", moe_decode_gguf_mxfp4, MOE_U8, 32, 17, 0, 1, 32, 0) \
     /* the end of the list */
 /* clang-format on */
 
