@@ -57,7 +57,10 @@ if(MOE_TESTS)
   # Only the AVX2 tier has the integer sums, and a better one would run in its place.
   add_test(NAME python.avx2 COMMAND Python::Interpreter -m pytest -q tests/python/test_cpu_decoding.py
     WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
-  set_tests_properties(python python.avx2 PROPERTIES
+  add_test(NAME example.checkpoint
+    COMMAND Python::Interpreter checkpoint_example.py $<TARGET_FILE:checkpoint_example>
+    WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}/tests/python)
+  set_tests_properties(python python.avx2 example.checkpoint PROPERTIES
     LABELS python TIMEOUT 1800 ENVIRONMENT PYTHONPATH=${PROJECT_BINARY_DIR}/python)
   set_property(TEST python.avx2 APPEND PROPERTY ENVIRONMENT MOE_KERNELS=avx2)
 endif()

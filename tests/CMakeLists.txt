@@ -29,6 +29,14 @@ add_test(NAME example.layer COMMAND layer_example)
 set_tests_properties(example.layer PROPERTIES PASS_REGULAR_EXPRESSION "= 2.261, d_x.* = 0.465"
   ENVIRONMENT ASAN_OPTIONS=detect_leaks=0) # its memory lasts as long as it does
 
+# transformers writes its checkpoint and gives the figures, so that test needs the Python package.
+add_executable(checkpoint_example ${PROJECT_SOURCE_DIR}/docs/examples/checkpoint.c)
+moe_target_defaults(checkpoint_example)
+target_link_libraries(checkpoint_example PRIVATE moe m)
+if(NOT MOE_PYTHON)
+  moe_add_skipped_test(example.checkpoint "it needs MOE_PYTHON")
+endif()
+
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md)
 file(READ ${PROJECT_SOURCE_DIR}/README.md readme)
 string(REGEX REPLACE ".*```c\n([^`]*)```.*" "\\1" example "${readme}")
