@@ -54,7 +54,7 @@ FAULTS = [
     Fault("a 32-bit offset", "gpu/rows/combine.cu",
           "const int64_t start =", "const int64_t start = (uint32_t(1) << 31) - 1 &", "huge/far"),
     Fault("a missing barrier", "gpu/rows/sums.cu",
-          "= sum[i];\n    __syncthreads();", "= sum[i];", "gemm/"),
+          "= sum.total[i];\n    __syncthreads();", "= sum.total[i];", "gemm/"),
     Fault("a zero weight that multiplies", "cpu/kernels/combine.h",
           "if (weight != 0)\n            span_add(sum, weight, &desc->rows",
           "span_add(sum, weight, &desc->rows", "combine/,hard/"),
