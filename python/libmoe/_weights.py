@@ -37,7 +37,8 @@ def make_projection(
     if total is not None:
         raise ValueError(f"accumulate_into: needs {name} to be a plain tensor")
     if isinstance(weight, Quantised):
-        return weight._projection(name)._replace(bias=bias)
+        codes = weight._projection(name)
+        return codes if bias is None else codes._replace(bias=bias)
     if isinstance(weight.base, LoRA):
         raise TypeError(f"{name}.base: is a LoRA itself; join the two adapters along their rank")
     base = make_projection(name + ".base", weight.base, bias, None, x)

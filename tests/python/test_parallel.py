@@ -186,7 +186,7 @@ def early_mistakes():
     for wrong in [
         {"capacity": 0},
         {"activation": "swoosh"},
-        {"down": libmoe.Fp8(down.detach().to(torch.float8_e4m3fn), down.detach().bfloat16())},
+        {"down": libmoe.Fp8(down.detach().to(torch.float8_e4m3fn), down.detach().double())},
         {"x": None},
         {"x": x.to("meta")},
         {"x": freed},

@@ -110,10 +110,9 @@ INLINE void dequantise_run(moe_real *to, moe_format format, const uint8_t *codes
         vec_store(to + i * LANES, __builtin_convertvector(values[i], vec));
 }
 
-INLINE void dequantise_line_as(moe_format format, moe_real *to, const quant_lines *from,
-                               int64_t line, int count)
+INLINE void dequantise_line_as(moe_format format, moe_traits traits, moe_real *to,
+                               const quant_lines *from, int64_t line, int count)
 {
-    const moe_traits traits = moe_traits_of(format);
     const moe_line stored = line_of(from, traits, line);
     const int run = traits.block_in % CODE_RUN ? CODE_RUN / 2 : CODE_RUN;
     const unsigned block =
@@ -142,7 +141,7 @@ INLINE void dequantise_line_as(moe_format format, moe_real *to, const quant_line
 
 #define DEQUANTISE_AS(format, ...)                                                                 \
     case format:                                                                                   \
-        dequantise_line_as(format, to, from, line, (int)count);                                    \
+        dequantise_line_as(format, moe_traits_of(format), to, from, line, (int)count);             \
         break;
 
 /* Writes `count` values, and perhaps more up to a whole run. */
@@ -150,6 +149,12 @@ static void dequantise_line(moe_real *to, const quant_lines *from, int64_t line,
 {
     if ((int)REAL == MOE_F64) /* core takes no codes beside fp64 */
         return;
+    if (from->encoding->format == MOE_FORMAT_FP8 && from->scaling->scales.dtype == MOE_F32) {
+        moe_traits usual = moe_traits_of(MOE_FORMAT_FP8);
+        usual.scales = 1 << MOE_F32; /* which spares each run a choice of type */
+        dequantise_line_as(MOE_FORMAT_FP8, usual, to, from, line, (int)count);
+        return;
+    }
     switch (from->encoding->format) {
         MOE_EACH_FORMAT(DEQUANTISE_AS)
     default: /* `query` declines it */
