@@ -25,7 +25,7 @@ static void must(moe_status status)
     require(status == MOE_OK, "", moe_error_get());
 }
 
-/* Memory here and on the device lasts as long as the program. */
+/* Most memory, here and on the device, is simply kept until the program ends. */
 static void *allocate(int64_t bytes)
 {
     void *memory = calloc((size_t)bytes + 1, 1);
@@ -117,10 +117,13 @@ static moe_projection quantised(moe_tensor weight)
         for (int i = 0; i < GROUP && scales[g] > 0; i++)
             codes[g * GROUP + i] = (int8_t)lrintf(from_bf16(values[i]) / scales[g]);
     }
-    return (moe_projection){
+    const moe_projection projection = {
         sizeof(moe_projection), .format = MOE_FORMAT_INT8, .block_in = GROUP,
         .weight = to_device(moe_tensor_3d(codes, MOE_U8, shape[0], shape[1], shape[2])),
         .scales = to_device(moe_tensor_3d(scales, MOE_F32, shape[0], shape[1], shape[2] / GROUP))};
+    free(codes);
+    free(scales);
+    return projection;
 }
 
 /* Prints each token's first outputs. Inference needs no `saved` buffer. */

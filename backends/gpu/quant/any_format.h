@@ -90,7 +90,7 @@ struct QuantLine<AnyFormat> : moe_line {
 
 template <>
 struct QuantWeight<AnyFormat> {
-    /* A tensor of any type, with its strides in bytes. */
+    /* A tensor of any type, with its strides in bytes. An absent one is null at every index. */
     struct Bytes {
         const uint8_t *data;
         int64_t stride[3];
@@ -105,7 +105,7 @@ struct QuantWeight<AnyFormat> {
 
         __device__ const uint8_t *at(int i, unsigned j) const
         {
-            return data ? data + i * stride[0] + j * stride[1] : nullptr;
+            return data + i * stride[0] + j * stride[1];
         }
     };
 
