@@ -115,9 +115,14 @@ def test_adapters_train_and_load_in_stock_peft(folder, device, tmp_path):
 
 
 def test_the_manual(folder, tmp_path):
-    page = run_examples("quantised.md", folder=folder, adapter_folder=tmp_path)
+    page = run_examples(
+        "quantised.md", folder=folder, adapter_folder=tmp_path, merged_folder=tmp_path / "merged"
+    )
     assert page.answer.shape[1] > 4
-    assert len(load_file(tmp_path / "adapter_model.safetensors")) == len(tiny.gradients(page.model))
+    assert len(load_file(tmp_path / "adapter_model.safetensors")) == 2 * 2 * 2
+    assert all(
+        t.is_floating_point() for t in load_file(tmp_path / "merged/model.safetensors").values()
+    )
     assert page.b.grad.any()
 
 
@@ -145,8 +150,6 @@ def test_an_update_is_never_added_to_codes(folder):
     model.set_experts_implementation("eager")
     with pytest.raises(RuntimeError, match=r"call libmoe\.patch"):
         model(tiny.tokens())
-    with pytest.raises(RuntimeError):
-        with_adapters(libmoe.from_pretrained(folder)).merge_and_unload()
 
 
 def test_offloaded(folder, tmp_path):

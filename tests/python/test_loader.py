@@ -246,7 +246,14 @@ def mutate(tensors, name, draw):
         names += [re.sub(r"\d+(\D*)$", r"12\1", name), name.removeprefix("model."), f"x.{name}"]
         tensors[draw.choice([other for other in names if other not in tensors])] = tensor
     elif how == "retype":
-        kinds = [torch.float64, torch.float32, torch.int32, torch.uint8, torch.int8]
+        kinds = [
+            torch.float64,
+            torch.float32,
+            torch.int32,
+            torch.uint8,
+            torch.int8,
+            torch.float8_e5m2,
+        ]
         kind = draw.choice([kind for kind in kinds if kind != tensor.dtype])
         is_view = kind.itemsize == tensor.element_size()
         tensors[name] = tensor.view(kind) if is_view else tensor.float().to(kind)
@@ -259,13 +266,14 @@ def mutate(tensors, name, draw):
 
 
 @pytest.mark.filterwarnings("ignore:libmoe holds")
-@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "fp4", "stacked", "plain"])
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4", "fp4", "stacked", "bytes", "plain"])
 def test_mutations(tmp_path, kind):
     family, experts, attention, config = {
         "fp8": ("qwen3_moe", fp8((32, 32)), fp8((32, 32)), blocks(32, 32)),
         "mxfp4": ("gpt_oss", mxfp4, None, {"quant_method": "mxfp4"}),
         "fp4": ("mixtral", mxfp4, fp8(scale_type=E8M0, scale="scale"), UE8M0),
         "stacked": ("granitemoe", fp8((32, 32)), None, blocks(32, 32)),
+        "bytes": ("olmoe", fp8(scale_type=torch.uint8), fp8(scale_type=torch.uint8), UE8M0),
         "plain": ("qwen3_moe", None, None, None),
     }[kind]
     sizes = {"num_hidden_layers": 1, "intermediate_size": 64, "num_local_experts": 4}

@@ -294,6 +294,19 @@ def test_patched_before_it_has_weights(family):
     assert spy.names == 2 * ["route", "experts"]
 
 
+@pytest.mark.parametrize("family", ["deepseek_v3", "llama4"])
+def test_probes_do_not_depend_on_pytorchs_defaults(family):
+    model = tiny.text_model(family)
+    torch.set_default_dtype(torch.bfloat16)
+    torch.set_float32_matmul_precision("medium")
+    try:
+        assert len(libmoe.patch(model).changed) == 4
+        assert torch.get_default_dtype() == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
+        torch.set_float32_matmul_precision("highest")
+
+
 @pytest.mark.parametrize("where", ["instance", "method", "class", "block", "block's method"])
 def test_patch_does_not_claim_what_another_library_runs(monkeypatch, where):
     """These are the ways in which Liger and its like take a model over."""

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .experts import llama4_experts_forward
 from .interface import NAME, PROJECTIONS, is_dispatcher, unknown_flag, uses_interface
-from .takeover import is_replaced, original_forward
+from .packed import packings, unpack
+from .takeover import is_replaced, original_forward, take_over
 
 
 def wraps_experts(module: Any) -> bool:
@@ -50,9 +51,22 @@ def wrapper_forward(wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         or kwargs.get("adapter_names")
         or not takes_adapters(wrapper.get_base_layer())
     ):
-        return wrapper._libmoe_forwards[1](wrapper, x, *args, **kwargs)
+        return wrapper._libmoe_base.forward(wrapper, x, *args, **kwargs)
     kwargs.pop("adapter_names", None)
     lefts, rights = zip(*[_factors(wrapper, name) for name in active], strict=True)
     both = (torch.cat(lefts, 2), torch.cat(rights, 1)) if active[1:] else (lefts[0], rights[0])
     adapters = {**kwargs.pop("adapters", {}), wrapper.parameter_name: both}
     return wrapper.base_layer(x, *args, adapters=adapters, **kwargs)
+
+
+def wrapper_merge(wrapper: Any, safe_merge: bool = False, adapter_names: Any = None) -> None:
+    """A packed projection is dequantised first, and stays so."""
+    experts = wrapper.get_base_layer()
+    wanted = wrapper.active_adapters if adapter_names is None else adapter_names
+    if wrapper.parameter_name in packings(experts) and any(n in wrapper.lora_A for n in wanted):
+        unpack(experts, wrapper.parameter_name)
+    wrapper._libmoe_base.merge(wrapper, safe_merge=safe_merge, adapter_names=adapter_names)
+
+
+def take_wrapper(wrapper: Any) -> None:
+    take_over(wrapper, wrapper_forward, merge=wrapper_merge)

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from .adapters import takes_adapters, wrapper_forward, wraps_experts
+from .adapters import take_wrapper, takes_adapters, wraps_experts
 from .interface import NAME, is_experts, uses_interface
-from .takeover import take_over
+from .packed import packings
 
 
 def _check_layers(model: Any, layers: nn.Module) -> None:
@@ -27,9 +27,9 @@ def _check_layers(model: Any, layers: nn.Module) -> None:
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     if name == "base_layer" and wraps_experts(parent):
-        inner = getattr(child, "get_base_layer", lambda: child)()
-        if takes_adapters(inner):
-            take_over(parent, wrapper_forward)
+        inner: Any = getattr(child, "get_base_layer", lambda: child)()
+        if takes_adapters(inner) or packings(inner):
+            take_wrapper(parent)
     elif isinstance(child, nn.ModuleList) and hasattr(type(parent), "set_experts_implementation"):
         config = parent.__dict__.get("config")
         if getattr(config, "_experts_implementation", None) == NAME:

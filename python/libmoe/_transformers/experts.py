@@ -18,7 +18,7 @@ from .._weights import Fp8, LoRA, Mxfp4, Weight
 from .activations import activation_of
 from .interface import eager_forward, unknown_flag
 from .invariance import invariant_linears
-from .packed import is_quantised, weight_of
+from .packed import is_quantised, plain_weight, weight_of
 
 OWN_ACTIVATION = ", with its own activation between the GEMMs"
 
@@ -131,7 +131,7 @@ def llama4_experts_forward(
     adapters: Adapters | None = None,
 ) -> Tensor:
     first, down = [
-        _adapted(getattr(module, name).mT, name, adapters, True)
+        _adapted(plain_weight(module, name).mT, name, adapters, True)
         for name in ("gate_up_proj", "down_proj")
     ]
     activation = activation_of(module, llama4_gate) or (lambda z: llama4_gate(module, z))

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._torch_private import as_plain_tensors
+from .._torch_private import as_plain_tensors, constant
 from .._weights import Fp8, Mxfp4
-from .checkpoints.formats import WHOLE, Block, Fp8Blocks, StoredQuantised, multipliers
+from .checkpoints.fp8 import Fp8Blocks
+from .checkpoints.stored import WHOLE, Block, StoredQuantised, multipliers
+from .interface import PROJECTIONS
 
 NEEDS_PATCH = (
     "an update cannot be added to quantised experts: call libmoe.patch(model) once it has its "
-    "adapters, and do not merge them"
+    "adapters"
 )
 
 
@@ -29,8 +31,17 @@ class Outline(nn.Parameter):
     def ndim(self) -> int:  # type: ignore[override]
         return len(self.shape)
 
+    @property
+    def data(self) -> Tensor:
+        """An outline too, so that torch.export.save pickles it and does not go by its shape."""
+        return Outline(self.detach(), False)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return Outline, (self.data, False)
+        return Outline, (self.detach(), False)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -47,8 +58,68 @@ class Packing(NamedTuple):
     block: Block
 
 
+def packings(module: nn.Module) -> dict[str, Packing]:
+    """By the name of each projection that it holds packed."""
+    return module._packing if "_packing" in module.__dict__ else {}  # type: ignore[return-value]
+
+
+def _planes(module: Any, name: str) -> list[Tensor]:
+    return [getattr(module, name + suffix) for suffix in packings(module)[name].kind.PLANES]
+
+
+def _keep_outlines(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """An outline has nothing to load, and in a state dict it has lost its shape."""
+    for name in packings(module).keys() & module._parameters.keys():
+        state[prefix + name] = getattr(module, name)
+
+
+def add_outlines(module: Any) -> None:
+    """In place of the meta tensors that have stood for its packed projections while it loaded."""
+    for name in packings(module):
+        weight, device = vars(module).pop(name), _planes(module, name)[0].device
+        if device.type != "meta":  # if offloaded, accelerate knows its parameters as they are
+            empty = torch.empty(*weight.shape, 0, dtype=weight.dtype, device=device)
+            setattr(module, name, Outline(empty, requires_grad=False))
+    # PEFT nests its wrappers, and so names its tensors, in the order of the parameters.
+    for name in filter(module._parameters.__contains__, PROJECTIONS):
+        module._parameters[name] = module._parameters.pop(name)
+    module.register_load_state_dict_pre_hook(_keep_outlines)
+
+
+def unpack(module: Any, name: str, dtype: torch.dtype | None = None) -> None:
+    """Makes a packed projection an ordinary parameter, by default of the model's type."""
+    (kind, block), outline = packings(module)[name], getattr(module, name)
+    values = kind.from_planes(_planes(module, name), block).values(
+        outline.device, dtype or outline.dtype
+    )
+    values = values.mT.contiguous() if module.is_transposed else values
+    setattr(module, name, nn.Parameter(values, requires_grad=False))
+    for suffix in kind.PLANES:
+        delattr(module, name + suffix)
+    del module._packing[name]
+
+
 def is_quantised(module: Any) -> bool:
-    return "_packing" in module.__dict__ or hasattr(module, "down_proj_scale_inv")
+    return bool(packings(module)) or hasattr(module, "down_proj_scale_inv")
+
+
+@constant
+def _library_of(kind: type) -> str:
+    """The package that a tensor's class is from, if that gives its bytes a meaning of its own."""
+    package = kind.__module__.partition(".")[0]
+    is_wrapper = hasattr(kind, "__tensor_flatten__") or hasattr(kind, "from_prequantized")
+    return package if is_wrapper and package != "torch" else ""
+
+
+def plain_weight(module: Any, name: str) -> Tensor:
+    """As the module keeps it."""
+    weight: Tensor = getattr(module, name)
+    if library := _library_of(type(weight)):
+        raise NotImplementedError(
+            f"{name}: libmoe cannot read {library}'s {type(weight).__name__}; leave the experts "
+            'unquantised, or use experts_implementation="eager"'
+        )
+    return weight
 
 
 def _from_transformers(module: Any, name: str, scales: Tensor) -> Mxfp4 | Fp8 | None:
@@ -74,12 +145,10 @@ def _from_transformers(module: Any, name: str, scales: Tensor) -> Mxfp4 | Fp8 | 
 
 def weight_of(module: Any, name: str) -> Tensor | Mxfp4 | Fp8:
     """One of a module's projections, as [E, out, in]."""
-    if "_packing" in module.__dict__ and name in module._packing:
-        packing: Packing = module._packing[name]
-        kind, block = packing
-        return kind.weight([getattr(module, name + suffix) for suffix in kind.PLANES], block)
+    if packing := packings(module).get(name):
+        return packing.kind.weight(_planes(module, name), packing.block)
     if (scales := getattr(module, f"{name}_scale_inv", None)) is None:
-        weight: Tensor = getattr(module, name)
+        weight = plain_weight(module, name)
         return weight.mT if module.is_transposed else weight
     if nn.utils.parametrize.is_parametrized(module):
         raise RuntimeError(NEEDS_PATCH)
@@ -97,8 +166,11 @@ def is_supported(module: Any) -> bool:
         if (scales := getattr(module, f"{name}_scale_inv", None)) is not None:
             if _from_transformers(module, name, scales) is None:
                 return False
-        elif name not in getattr(module, "_packing", ()):
-            weight = getattr(module, name, None)
-            if weight is None or weight.element_size() == 1:
-                return False
+        elif name not in packings(module) and not is_plain(module, name):
+            return False
     return True
+
+
+def is_plain(module: Any, name: str) -> bool:
+    weight = getattr(module, name, None)
+    return weight is not None and not _library_of(type(weight)) and weight.element_size() > 1

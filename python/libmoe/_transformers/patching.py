@@ -8,10 +8,10 @@ from typing import Any
 from torch import nn
 
 from .activations import activation_of
-from .adapters import takes_adapters, wrapper_forward, wraps_experts
+from .adapters import take_wrapper, takes_adapters, wraps_experts
 from .experts import OWN_ACTIVATION, llama4_block_forward, llama4_experts_forward
 from .interface import NAME, is_dispatcher, is_experts, unknown_flag, uses_interface
-from .packed import is_supported
+from .packed import is_plain, is_supported
 from .probing import origin
 from .router_probes import Probes
 from .routers import ROUTERS
@@ -19,6 +19,7 @@ from .takeover import is_replaced, is_stock, original_forward, replacement, take
 
 _REPLACED = "its forward is already replaced"
 _DIFFERS = "on a probe, it does not compute what libmoe would"
+_QUANTISED = "quantised in a format that libmoe lacks"
 _AS_IT_WAS = "it runs as in transformers"
 
 
@@ -68,7 +69,7 @@ def _switch_experts(model: nn.Module, changes: Changes) -> None:
     found: dict[str, Any] = {name: m for name, m in model.named_modules() if uses_interface(m)}
     if not all(map(is_supported, found.values())):
         for name, module in found.items():
-            _leave(changes, name, module, "quantised in a format that libmoe lacks")
+            _leave(changes, name, module, _QUANTISED)
         return
     for name, module in found.items():
         if why := _obstacle(module, model.get_submodule(block_of(name))):
@@ -92,6 +93,8 @@ def _take_llama4(model: nn.Module, changes: Changes) -> None:
         is_known = origin(original_forward(block)) == "Llama4TextMoe.forward"
         if is_replaced(experts) or is_replaced(block) or not is_known:
             _leave(changes, name, experts, _REPLACED)
+        elif not is_plain(experts, "gate_up_proj") or not is_plain(experts, "down_proj"):
+            _leave(changes, name, experts, _QUANTISED)
         elif not probes.agrees(block, llama4_block_forward, experts):
             _leave(changes, name, experts, _DIFFERS)
         else:
@@ -109,7 +112,7 @@ def _take_adapters(model: nn.Module, changes: Changes) -> None:
         if is_replaced(module) or not takes_adapters(module.get_base_layer()):
             _leave(changes, name, module, _REPLACED)
         else:
-            take_over(module, wrapper_forward)
+            take_wrapper(module)
             changes.changed[name] = f"LoRA on {module.parameter_name}, at its low rank"
 
 

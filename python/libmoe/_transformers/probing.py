@@ -36,5 +36,13 @@ def probe(function: Callable[[], Result]) -> Result | None:
         except Exception:
             return None
 
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(attempt).result()
+    # These two are the whole process's. oneDNN may be allowed to round fp32 products to bf16.
+    dtype, uses_onednn = torch.get_default_dtype(), torch.backends.mkldnn.enabled
+    try:
+        torch.set_default_dtype(torch.float32)
+        torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(attempt).result()
+    finally:
+        torch.set_default_dtype(dtype)
+        torch.backends.mkldnn.enabled = uses_onednn

@@ -103,7 +103,7 @@ def _llama4_agrees(block: Any, experts: nn.Module) -> bool:
             parameter.normal_(std=32**-0.5)
         twin.router.weight /= 16  # sigmoids that reach 1 would tie
         x = _tokens(32)
-        twin.__class__ = next(c for c in type(twin).__mro__ if "_libmoe_forwards" not in dir(c))
+        twin.__class__ = next(c for c in type(twin).__mro__ if not hasattr(c, "_libmoe_base"))
         wanted = [twin.train(is_training)(x.clone()) for is_training in (False, True)]
         take_over(twin.experts, llama4_experts_forward)
         got = llama4_block_forward(twin, x)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 Forward = Callable[..., Any]
+Methods = tuple[tuple[str, Forward], ...]
 
 
 def replacement(module: nn.Module) -> Any:
@@ -32,29 +33,32 @@ def is_stock(module: nn.Module) -> bool:
 
 def original_forward(module: nn.Module) -> Forward:
     """Its class's forward, from before any takeover."""
-    forward: Forward = type(module).forward
-    ours, theirs = getattr(type(module), "_libmoe_forwards", (None, None))
-    return theirs if forward is ours else forward  # type: ignore[return-value]
+    kind: Any = type(module)
+    is_ours = kind.forward is getattr(kind, "_libmoe_forward", None)
+    forward: Forward = (kind._libmoe_base if is_ours else kind).forward
+    return forward
 
 
-def _blank(base: Any, forward: Forward) -> nn.Module:
-    return object.__new__(_subclass(base, forward))
+def _blank(base: Any, forward: Forward, others: Methods) -> nn.Module:
+    return object.__new__(_subclass(base, forward, others))
 
 
 @functools.cache
-def _subclass(base: Any, forward: Forward) -> type[nn.Module]:
+def _subclass(base: Any, forward: Forward, others: Methods) -> type[nn.Module]:
     def reduce(module: nn.Module, _protocol: int) -> tuple[Any, ...]:
-        return _blank, (base, forward), module.__getstate__()
+        return _blank, (base, forward, others), module.__getstate__()
 
     members = {
+        **dict(others),
         "forward": forward,
-        "_libmoe_forwards": (forward, base.forward),
+        "_libmoe_base": base,
+        "_libmoe_forward": staticmethod(forward),
         "__reduce_ex__": reduce,  # pickle could not find this class by its name
     }
     return type(base.__name__, (base,), members)
 
 
-def take_over(module: nn.Module, forward: Forward) -> None:
+def take_over(module: nn.Module, forward: Forward, **others: Forward) -> None:
     """Moves the module to a subclass of the same name.
 
     A forward set on the module itself would be bound to it, so a replica, which starts from a copy
@@ -62,7 +66,7 @@ def take_over(module: nn.Module, forward: Forward) -> None:
     """
     base: Any = type(module)
     if base.forward is not forward:
-        module.__class__ = _subclass(base, forward)
+        module.__class__ = _subclass(base, forward, tuple(others.items()))
     module.__dict__.pop("_kernel_repo", None)
     if "_old_forward" in module.__dict__:
         module.__dict__["_old_forward"] = MethodType(forward, module)

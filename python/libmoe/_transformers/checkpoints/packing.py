@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..interface import PROJECTIONS, unknown_flag, uses_interface
-from .formats import Block, StoredQuantised
+from .stored import Block, StoredQuantised
 from .survey import Group
 
 # transformers' conversions that only stack matrices or move their rows.

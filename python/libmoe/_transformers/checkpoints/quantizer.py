@@ -20,9 +20,10 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..interface import NAME, PROJECTIONS, is_experts
-from ..packed import Outline, Packing
-from .formats import StoredQuantised, weights_in
+from ..packed import Packing, add_outlines, packings, unpack
+from .formats import weights_in
 from .packing import Packed, pack
+from .stored import StoredQuantised
 from .survey import Group, survey
 
 _TAG = re.compile(r"<libmoe (\d+)>")
@@ -93,7 +94,6 @@ class PackedQuantizer(HfQuantizer):
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
         super().preprocess_model(model, dtype, **kwargs)
         self.pending: Any = model, dtype, kwargs["checkpoint_files"]
-        self.packed: list[str] = []
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> Any:
         if self.pending is None:
@@ -142,31 +142,42 @@ class PackedQuantizer(HfQuantizer):
         path, _, name = target.rpartition(".")
         module = model.get_submodule(path)
         vars(module)[name] = module._parameters.pop(name).detach()  # for initialisers to find
-        self.packed.append(target)
         vars(module).setdefault("_packing", {})[name] = Packing(packed.kind, packed.block)
         for suffix in packed.kind.PLANES:
             setattr(module, name + suffix, nn.Parameter(planes[target + suffix], False))
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
-        if not self.packed:  # then it is an ordinary model
-            del model.hf_quantizer, model.quantization_method, model.config.quantization_config
-            model.is_quantized = False
-            return model
-        for target in self.packed:
-            path, _, name = target.rpartition(".")
-            module = model.get_submodule(path)
-            weight = vars(module).pop(name)
-            device = getattr(module, name + module._packing[name].kind.PLANES[0]).device
-            if device.type != "meta":  # if offloaded, accelerate knows its parameters as they are
-                empty = torch.empty(*weight.shape, 0, dtype=weight.dtype, device=device)
-                setattr(module, name, Outline(empty, requires_grad=False))
-            # PEFT nests its wrappers, and so names its tensors, in the order of the parameters.
-            for name in filter(module._parameters.__contains__, PROJECTIONS):
-                module._parameters[name] = module._parameters.pop(name)
-        return super().postprocess_model(model, **kwargs)
+        modules = [*filter(packings, model.modules())]
+        for module in modules:
+            add_outlines(module)
+        self.packings = [*map(packings, modules)]  # which empty as projections are dequantised
+        return super().postprocess_model(model, **kwargs) if modules else self.dequantize(model)
+
+    def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
+        """What `model.dequantize()` does: it leaves an ordinary model."""
+        packed = [(module, name) for module in model.modules() for name in packings(module)]
+        if not all(hasattr(module, name) for module, name in packed):
+            raise NotImplementedError("dequantize: some of the experts are offloaded")
+        is_trained = not hasattr(model, "peft_config")
+        for module, name in packed:
+            unpack(module, name, dtype)
+            getattr(module, name).requires_grad_(is_trained)
+        for module in model.modules():
+            settings = vars(module.config) if hasattr(type(module), "dequantize") else {}
+            settings.pop("quantization_config", None)
+            settings.pop("_is_quantized", None)
+        del model.hf_quantizer, model.quantization_method
+        model.is_quantized = False
+        return model
 
     def is_serializable(self) -> bool:
-        return False
+        """Once merging has dequantised every projection."""
+        return not any(self.packings)
+
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
+        if self.is_serializable():  # so that the saved config promises no codes
+            self.dequantize(model)
+        return None, {}
 
     @property
     def is_trainable(self) -> bool:

@@ -22,7 +22,7 @@ from transformers.core_model_loading import (
 )
 
 from ..interface import PROJECTIONS
-from .formats import Stored, StoredQuantised, describe, is_wide, refuse
+from .stored import Stored, StoredQuantised, describe, is_wide, refuse
 
 # Activations and the attention's cache are never quantised here, so their scales are not needed.
 _NOT_NEEDED = re.compile(r"[._](activation_scale|input_scale|qscale_act|(q|k|v|kv|prob)_scale)$")
