@@ -40,7 +40,8 @@ if(NOT OCLGRIND_ICD)
 endif()
 file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/vendors/oclgrind.icd "${OCLGRIND_ICD}\n")
 set(cases route/groups-top2 route/given-many losses/sigmoid bias/ plan/padded-largest
-  tiles/few-slots blocks/odd-block combine/odd gemm/odd/ experts/accumulate)
+  tiles/few-slots blocks/odd-block combine/odd gemm/odd/ experts/accumulate
+  formats/uint8-zeros-few)
 list(JOIN cases , cases)
 moe_add_conformance(oclgrind BACKEND opencl SIZE small FILTER ${cases} ENVIRONMENT
   OCL_ICD_VENDORS=${CMAKE_CURRENT_BINARY_DIR}/vendors OCL_ICD_FILENAMES= OCLGRIND_DATA_RACES=1)

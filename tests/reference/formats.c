@@ -95,6 +95,8 @@ static const uint8_t *byte_of(const moe_tensor *t, int64_t i, int64_t j, int64_t
 static double scale_of(const moe_projection *p, int64_t e, int64_t down, int64_t across)
 {
     const moe_tensor *scales = &p->scales;
+    if (!scales->dtype)
+        return 1;
     const double scale = ref_element_bytes(scales->dtype) == 1
                              ? ref_code_value(scales->dtype, *byte_of(scales, e, down, across))
                              : ref_get(scales, element_of(scales, e, down, across));

@@ -133,13 +133,15 @@ struct QuantWeight<AnyFormat> {
                 block_in};
     }
 
+    /* The columns are joined by an OR so that the compiler sees what they share, such as a scale.
+     */
     template <moe_format Format>
     __device__ static Chunk<float> decode(const uint8_t *line, unsigned chunk, int count, int zero)
     {
         Chunk<float> values;
 #pragma unroll
         for (int i = 0; i < chunk_size; i++)
-            values[i] = moe_decode(Format, line, chunk * chunk_size + i, count - i, zero);
+            values[i] = moe_decode(Format, line, chunk * chunk_size | i, count - i, zero);
         return values;
     }
 
