@@ -113,7 +113,7 @@ def experts(
 
     `gate_up` is [E, 2I, H], or a pair of [E, I, H], or [E, I, H] if the activation has no gate;
     `down` is [E, H, I]. Pass `.mT` views of weights that are stored the other way round. Each
-    weight may also be an `Mxfp4`, an `Fp8` or a `LoRA`. An id outside [0, E) is absent.
+    weight may also be a quantised one or a `LoRA`. An id outside [0, E) is absent.
     `weight_on_input` weights the experts' input, as Llama-4 does. `accumulate_into` is that of
     `grouped_linear`, for gate_up and down. The other options are those of `plan`.
 
