@@ -50,3 +50,6 @@ def test_pretrained_granite_gives_eagers_logits_and_text():
         logits, *rest = answer()
         assert rest == [text, operators]
         assert_near(logits, want, 1e-4)
+    del switches, switch
+    model = libmoe.from_pretrained(GRANITE, dtype=torch.float32)
+    assert answer()[1:] == (text, {"experts"})

@@ -235,6 +235,12 @@ def test_a_tensor_with_no_place_is_named(qwen_fp8, extra):
         qwen_fp8.load(qwen_fp8.tensors | {extra: torch.ones(128, 256)})
 
 
+@pytest.mark.parametrize("sides", [(128,), (0, 128), (128.0, 128)])
+def test_a_bad_block_is_named(qwen_fp8, sides):
+    with pytest.raises(ValueError, match="weight_block_size"):
+        qwen_fp8.load(config={"quantization_config": blocks(*sides)})
+
+
 def mutate(tensors, name, draw):
     """Drops, renames, retypes or resizes one tensor. A new type loses nothing, or is of bytes."""
     tensors = dict(tensors)

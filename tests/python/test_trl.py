@@ -1,6 +1,5 @@
 """Adapters that are added after loading, and the manual's recipes under TRL's own trainers."""
 
-import datasets
 import peft
 import pytest
 import tokenizers
@@ -57,6 +56,8 @@ def test_patch_reports_every_router(family):
 
 
 def test_the_recipes(tmp_path, monkeypatch):
+    pytest.importorskip("trl")
+    datasets = pytest.importorskip("datasets")
     checkpoint = write(tmp_path, tiny.causal_model(), fp8(), fp8(), FP8)
     checkpoint.load()
     words = ["<pad>", "<s>", "</s>", *(f"w{i}" for i in range(3, tiny.VOCABULARY))]

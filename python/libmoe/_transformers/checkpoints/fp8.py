@@ -81,6 +81,8 @@ class Fp8Blocks(StoredQuantised):
         A grid that has lost a row would by itself imply a larger block, and so wrong values.
         """
         declared = tuple(config.get("weight_block_size") or ())
+        if declared and (len(declared) != 2 or not all(type(n) is int and n > 0 for n in declared)):
+            raise refuse("weight_block_size", f"expected two positive integers, got {declared}")
         blocks: list[Any] = [declared] if declared else []
         if not declared or not any(weight.in_blocks(blocks[0]) for weight in weights):
             blocks += [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, MX_BLOCK)]
