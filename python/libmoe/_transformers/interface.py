@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from .._torch_private import constant
+from .probing import SCALARS
 
 NAME = "libmoe"
 PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
@@ -48,26 +49,30 @@ def _declared_flags() -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _flags_among(names: tuple[str, ...]) -> tuple[tuple[str, Any], ...]:
+def _flags_among(names: tuple[str, ...]) -> tuple[str, ...]:
     declared = _declared_flags()
-    return tuple(
-        (name, declared.get(name))
-        for name in names
-        if name not in _KNOWN and (name in declared or name.startswith(("has_", "is_")))
-    )
+    flags = (name for name in names if name in declared or name.startswith(("has_", "is_")))
+    return tuple(name for name in flags if name not in _KNOWN)
 
 
 @constant
-def _other_flags(attributes: tuple[str, ...]) -> tuple[tuple[str, Any], ...]:
-    """The flags that we do not know, with their defaults: among these names, or else declared."""
+def _other_flags(attributes: tuple[str, ...]) -> tuple[str, ...]:
+    """The flags that we do not know: among these names, or else among those declared."""
     return _flags_among(attributes or tuple(_declared_flags()))
+
+
+@constant
+def _is_on(name: str, value: Any) -> bool:
+    default = _declared_flags().get(name)
+    return bool(value or default) and value != default
 
 
 def unknown_flag(module: nn.Module) -> str | None:
     """A flag that a later transformers has added, and that this module has turned on."""
     can_list = _COMPILER_LISTS_ATTRIBUTES or not torch.compiler.is_compiling()
-    for name, default in _other_flags(tuple(module.__dict__) if can_list else ()):
-        value = getattr(module, name) if name in module.__dict__ else default
-        if (value or default) and value != default:
-            return name
+    for name in _other_flags(tuple(module.__dict__) if can_list else ()):
+        if name in module.__dict__:
+            value = getattr(module, name)
+            if not isinstance(value, SCALARS) or _is_on(name, value):
+                return name
     return None
