@@ -1,24 +1,25 @@
 """Keeps a rank's experts apart under wrappers that take every parameter for a copy.
 
 DDP and an optimiser never tell a module that they have its parameters. So once an `MoE` with a
-group exists, two of PyTorch's global hooks look out for them.
+group exists, a global hook looks out for DDP. Optimisers have none but at `step`, which is too
+late, so their methods are wrapped.
 """
 
 from __future__ import annotations
 
 import functools
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ._shards import EXPERT_PARAMETERS
-from ._torch_private import fsdp1_parameters
+from ._torch_private import LAST_STEP_OF_ZERO_INIT, fsdp1_parameters
 
 if TYPE_CHECKING:
     from ._module import MoE
@@ -36,7 +37,40 @@ def watch(moe: MoE) -> None:
 @functools.cache
 def _register_hooks() -> None:
     nn.modules.module.register_module_module_registration_hook(_on_wrapping)
-    register_optimizer_step_post_hook(_on_step)
+    for name in "state_dict", "load_state_dict":
+        _wrap(Optimizer, name, before=_add_state_hooks)
+    _wrap(Optimizer, "__init__", before=_notice_zero)
+
+
+def _notice_zero(_: Optimizer) -> None:
+    """Its module is slow to import, and warns. So this may run within its first constructor."""
+    if module := sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer"):
+        _wrap_zero(module.ZeroRedundancyOptimizer)
+
+
+@functools.cache
+def _wrap_zero(zero: type) -> None:
+    for name in LAST_STEP_OF_ZERO_INIT, "add_param_group":
+        _wrap(zero, name, after=_check_zero)
+    _wrap(zero, "state_dict", after=_export_state)  # which it fills in after the hooks have run
+
+
+def _wrap(
+    owner: type,
+    name: str,
+    before: Callable[[Any], None] = lambda _: None,
+    after: Callable[[Any, Any], None] = lambda *_: None,
+) -> None:
+    method = getattr(owner, name)
+
+    @functools.wraps(method)
+    def wrapped(self: Any, *args: Any, **kwargs: Any) -> Any:
+        before(self)
+        result = method(self, *args, **kwargs)
+        after(self, result)
+        return result
+
+    setattr(owner, name, wrapped)
 
 
 def _owners() -> dict[int, MoE]:
@@ -51,7 +85,7 @@ def _refuse_mixing(moe: MoE, wrapper: str, ranks: list[int]) -> None:
     if len(common := _ranks(moe).intersection(ranks)) > 1:
         raise ValueError(
             f"group: {wrapper} would take the different experts of ranks {sorted(common)} for "
-            "copies of one parameter. Wrap the MoE only across ranks that hold the same experts"
+            "copies of one parameter. Use it only across ranks that hold the same experts"
         )
 
 
@@ -84,10 +118,20 @@ def _leave_out_of_ddp(ddp: Any, model: nn.Module) -> None:
         ddp.parameters_to_ignore |= {name, "." + name}  # its reducer spells the root's own so
 
 
-def _on_step(optimizer: Optimizer, *_: object) -> None:
+def _check_zero(zero: Any, _: object) -> None:
+    if not hasattr(zero, "process_group"):  # early in its constructor
+        return
+    owners, ranks = _owners(), dist.get_process_group_ranks(zero.process_group)
+    for group in zero.param_groups:
+        for parameter in group["params"]:
+            if id(parameter) in owners:
+                _refuse_mixing(owners[id(parameter)], "ZeroRedundancyOptimizer", ranks)
+
+
+def _add_state_hooks(optimizer: Optimizer) -> None:
     if optimizer not in _optimizers:
         _optimizers.add(optimizer)
-        optimizer.register_state_dict_post_hook(_export_state)
+        optimizer.register_state_dict_post_hook(_export_state, prepend=True)
         optimizer.register_load_state_dict_pre_hook(_select_state)
 
 
@@ -96,7 +140,7 @@ def _experts_state(optimizer: Optimizer, saved: Any) -> Iterator[tuple[Any, Tens
     owners = _owners()
     for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
         for parameter, key in zip(group["params"], saved_group["params"], strict=False):
-            if id(parameter) in owners and key in saved["state"]:
+            if id(parameter) in owners and saved["state"].get(key):
                 yield key, parameter, owners[id(parameter)]
 
 

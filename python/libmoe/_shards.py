@@ -8,7 +8,8 @@ for shards.
 
 from __future__ import annotations
 
-import itertools
+import functools
+import importlib
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -17,29 +18,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from . import _torch_private
+from ._place import Place
 
 EXPERT_PARAMETERS = ("gate_up", "gate_up_bias", "down", "down_bias")
 
 
-class Place(NamedTuple):
-    """Where a tensor lies in the whole: its experts' ids, and its start in the other dimensions."""
-
-    ids: tuple[int, ...]
-    start: tuple[int, ...]
-    whole: tuple[int, ...]
-
-    def runs(self) -> dict[int, slice]:
-        """The tensor's rows for each run of consecutive ids, by the run's first id."""
-        ids = self.ids
-        firsts = [row for row in range(len(ids)) if row == 0 or ids[row] != ids[row - 1] + 1]
-        return {ids[a]: slice(a, b) for a, b in itertools.pairwise([*firsts, len(ids)])}
-
-    def window(self, shape: tuple[int, ...]) -> tuple[slice, ...]:
-        """The part of one expert that a tensor of this shape holds."""
-        return tuple(slice(a, a + n) for a, n in zip(self.start, shape[1:], strict=True))
+@functools.cache
+def _planners() -> Any:
+    """Imported on first use, as torch.distributed.checkpoint is slow to import."""
+    return importlib.import_module("._planners", __package__)
 
 
 def _placed(tensor: Tensor, place: Place) -> Tensor:
+    _planners()  # which must be in place before this tensor is saved or loaded
     tensor.__class__ = ExpertShard
     tensor.place = place  # type: ignore[attr-defined]
     return tensor
@@ -55,11 +46,11 @@ class ExpertShard(Tensor):
         with _torch_private.as_plain_tensors():
             result = func(*args, **(kwargs or {}))
             source = next((arg for arg in args if isinstance(arg, ExpertShard)), None)
-            # An asynchronous save stages its tensors with new_empty and set_, or with copy_.
+            # An asynchronous save stages its tensors with new_empty([]) and set_, or with copy_.
             if (
                 source is not None
                 and type(result) is Tensor
-                and (result.shape == source.shape or func is Tensor.new_empty)
+                and (result.shape == source.shape or (func is Tensor.new_empty and not result.ndim))
             ):
                 _placed(result, source.place)
         return result
@@ -78,31 +69,14 @@ class ExpertShard(Tensor):
             return torch.Size(self.place.whole)
         return super().size(*args, **kwargs)
 
-    def __create_chunk_list__(self) -> list[Any]:
-        from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
+    def __create_chunk_list__(self) -> Any:
+        return _planners().chunks(self._plain(), self.place)
 
-        return [
-            ChunkStorageMetadata(torch.Size((first, *self.place.start)), self._plain()[rows].shape)
-            for first, rows in self.place.runs().items()
-        ]
-
-    def __create_write_items__(self, fqn: str, _: object) -> list[Any]:
-        from torch.distributed.checkpoint import metadata, planner
-
-        properties = metadata.TensorProperties.create_from_tensor(self)
-        return [
-            planner.WriteItem(
-                metadata.MetadataIndex(fqn, chunk.offsets),
-                planner.WriteItemType.SHARD,
-                tensor_data=planner.TensorWriteData(
-                    chunk, properties, torch.Size(self.place.whole)
-                ),
-            )
-            for chunk in self.__create_chunk_list__()
-        ]
+    def __create_write_items__(self, fqn: str, _: object) -> Any:
+        return _planners().write_items(fqn, self._plain(), self.place)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
-        return self._plain()[self.place.runs()[index.offset[0]]]
+        return self._plain()[_planners().rows_at(index, self.place)]
 
 
 # An asynchronous save may be another process's work.
@@ -126,7 +100,7 @@ class Share(NamedTuple):
         if _is_dtensor(tensor):
             local, start = local.to_local().detach(), tensor.__create_chunk_list__()[0].offsets
         ids = tuple(self.ids[start[0] :][: len(local)])
-        return local, Place(ids, tuple(start[1:]), (self.total, *tensor.shape[1:]))
+        return local, Place(ids, tuple(self.ids), tuple(start[1:]), (self.total, *tensor.shape[1:]))
 
     def draw(self, tensor: Tensor, bound: float) -> None:
         """Each expert has a generator of its own. So ranks with one seed get different experts,

@@ -161,6 +161,8 @@ def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
 
 # ---- torch.distributed, which tells a module nothing about its callers ---------------------------
 
+LAST_STEP_OF_ZERO_INIT = "_build_param_buckets"  # a method of ZeroRedundancyOptimizer
+
 
 def fsdp1_parameters(parent: Any, child: str) -> list[tuple[Any, str]]:
     """Each flattened parameter's module and name, if `child` is what an FSDP1 wraps."""

@@ -1,6 +1,8 @@
 """`MoE(group=...)` under PyTorch's own distributed machinery, beside one process's `MoE`."""
 
 import copy
+import pickle
+import re
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
 
@@ -24,6 +26,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import libmoe
+import manual
 import ranks
 from ranks import own_device
 
@@ -139,13 +142,99 @@ def checkpoints(folder):
     assert_close(torch.load(file), make().cpu().state_dict())
 
 
-def keys_of_its_own(folder):
-    """The changelog's way to keep a layout in which each rank's experts are separate tensors."""
-    saved, loaded = make(dist.group.WORLD), make(dist.group.WORLD, 1)
-    for call, model in (dcp.save, saved), (dcp.load, loaded):
-        state = {name: t.as_subclass(torch.Tensor) for name, t in model.state_dict().items()}
-        call({str(dist.get_rank()): state}, checkpoint_id=folder)
-    assert torch.equal(loaded[0].down, saved[0].down)
+def as_0_1_0_gave(state):
+    return {name: tensor.as_subclass(torch.Tensor) for name, tensor in state.items()}
+
+
+def own_layouts(folder):
+    """A folder or keys for each rank, with plain tensors on either side or on neither."""
+    rank, own = dist.get_rank(), {"checkpoint_id": folder / f"own{dist.get_rank()}"}
+    alone = {"process_group": dist.new_subgroups(1)[0]}
+    joint, no_dist = {"checkpoint_id": folder / "keys"}, {"no_dist": True}
+    ways = [
+        ("model", own | no_dist, own | no_dist),
+        ("model", own | alone, own | alone),
+        ("model", own | no_dist, own),
+        (f"rank{rank}", joint, joint),
+        (f"rank{rank}", joint, joint | no_dist),
+    ]
+    for group in placements():
+        for key, saving, loading in ways:
+            for to_save, to_load in (dict, dict), (as_0_1_0_gave, dict), (dict, as_0_1_0_gave):
+                saved, loaded = make(group, rank), make(group, 2)
+                dist.barrier()
+                dcp.save({key: to_save(saved.state_dict())}, **saving)
+                dcp.load({key: (state := to_load(loaded.state_dict()))}, **loading)
+                loaded.load_state_dict(state)
+                assert_close(list(loaded.parameters()), list(saved.parameters()), rtol=0, atol=0)
+
+
+def lost_experts(folder):
+    model = make(dist.group.WORLD)
+    dcp.save(as_0_1_0_gave(model.state_dict()), checkpoint_id=folder / "lost")
+    for no_dist in False, True:
+        with pytest.raises(dcp.CheckpointException, match="lacks experts"):
+            dcp.load(model.state_dict(), checkpoint_id=folder / "lost", no_dist=no_dist)
+
+
+def gathered_by_hand(folder):
+    shard = make(dist.group.WORLD).state_dict()["0.down"]
+    dist.all_gather_into_tensor(whole := shard.new_empty(EXPERTS, *shard.shape[1:]), shard)
+    dcp.save({"down": whole}, checkpoint_id=folder / "gathered")
+    dcp.load(state := {"down": torch.zeros_like(whole)}, checkpoint_id=folder / "gathered")
+    assert torch.equal(state["down"], whole)
+
+
+def optimizer_that_never_stepped(folder):
+    model = DistributedDataParallel(like_one_process(dist.group.WORLD))
+    train(model, optimizer := adam(model), range(2))
+    plain = pickle.loads(pickle.dumps(optimizer.state_dict()))
+    (fresh := adam(model)).load_state_dict(plain)
+    dcp.save(fresh.state_dict(), checkpoint_id=folder / "fresh")
+    train(alone := make(), want := adam(alone), range(2), is_alone=True)
+    train(other := make(), got := adam(other), [9], is_alone=True)
+    dcp.load(state := got.state_dict(), checkpoint_id=folder / "fresh")
+    assert_close(state["state"], want.state_dict()["state"], atol=1e-8)
+
+    (fresh := adam(model)).load_state_dict(want.state_dict())  # every expert's
+    train(model, fresh, [2])
+    assert_trained(model, 3)
+
+
+def zero():
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # after the first MoE, as may be
+
+    model = DistributedDataParallel(like_one_process(dist.group.WORLD))
+    make_zero = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.Adam, lr=0.01)
+    refused = partial(pytest.raises, ValueError, match="ZeroRedundancyOptimizer would take")
+    for overlap in False, True:
+        with refused():
+            make_zero(model.parameters(), overlap_with_ddp=overlap)
+    with refused():
+        make_zero(model.module[1].parameters()).add_param_group({"params": model.module[0].down})
+
+    own = dist.new_subgroups(1)[0]  # the ranks that hold the same experts
+    first, second = (make_zero(model.parameters(), process_group=own, eps=1e-3) for _ in range(2))
+    train(model, first, range(2))
+    first.consolidate_state_dict()
+    state = first.state_dict()
+    assert state["state"][1]["exp_avg"].__create_chunk_list__()[0].offsets[0] == 4 * dist.get_rank()
+    second.load_state_dict(state)
+    train(model, second, [2])
+    assert_trained(model, 3)
+
+
+def the_manuals_clipping():
+    page = (manual.DOCS / "parallel.md").read_text()
+    names = {"libmoe": libmoe, "dist": dist}
+    exec(re.search(r"### Clipping.*?```python\n(.*?)```", page, re.S)[1], names)
+    model, alone = DistributedDataParallel(like_one_process(dist.group.WORLD)), make()
+    model(batch(0).chunk(2)[dist.get_rank()]).square().mean().backward()
+    alone(batch(0)).square().mean().backward()
+    names["clip"](model, 0.01, dist.group.WORLD)
+    assert nn.utils.clip_grad_norm_(alone.parameters(), 0.01) > 0.02
+    assert_close(model.module[0].router.grad, alone[0].router.grad, atol=1e-9)
+    assert_close(model.module[0].down.grad, alone[0].down.grad.chunk(2)[dist.get_rank()], atol=1e-9)
 
 
 def another_process_gets_the_place():
@@ -172,7 +261,12 @@ def on_two_ranks(folder):
     ddp()
     refused_wrappers()
     checkpoints(folder)
-    keys_of_its_own(folder)
+    own_layouts(folder)
+    lost_experts(folder)
+    gathered_by_hand(folder)
+    optimizer_that_never_stepped(folder)
+    zero()
+    the_manuals_clipping()
     another_process_gets_the_place()
     full_state_dicts()
 
