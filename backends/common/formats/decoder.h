@@ -15,9 +15,9 @@
  *   moe_look_up(table, ints)      each as an index into 16 signed chars, giving floats
  *   moe_from_half(bits)           one float, from an fp16's bits
  *   moe_from_bits(bits)           one float, from an fp32's bits
- *   moe_load_bytes(at, count)     a byte for each lane; lanes from `count` on read nothing, and get
- * 0 moe_load_fields(at, i, bits)  what moe_fields below needs MOE_LOOKS_UP_FAST optionally, if
- * moe_look_up is quicker than moe_from_halves */
+ *   moe_load_bytes(at, count)     a byte for each lane; lanes from `count` on get 0, unread
+ *   moe_load_fields(at, i, bits)  what moe_fields below needs
+ *   MOE_LOOKS_UP_FAST             optionally, if moe_look_up is quicker than moe_from_halves */
 #ifndef MOE_COMMON_FORMATS_DECODER_H
 #define MOE_COMMON_FORMATS_DECODER_H
 

@@ -7,8 +7,9 @@
  *   values, bytes  a line is whole blocks of this many values, each in this many bytes. `values` is
  *                  16 or a multiple of 32, or 1 for codes of one byte
  *   scales         the types that its scales may have, as bits; 0 if they lie inside the blocks
- *   out, in        the outputs and inputs that share a scale. `in` is a multiple of 16, and of
- * `values` options        the bits below */
+ *   out, in        the outputs and inputs that share a scale. `in` is a multiple of 16, and
+ *                  of `values`
+ *   options        the bits below */
 #ifndef MOE_COMMON_FORMATS_LIST_H
 #define MOE_COMMON_FORMATS_LIST_H
 
