@@ -28,25 +28,36 @@ static void print_share(const report *r, double rate, double ceiling)
         printf(rate > 1.5 * ceiling ? " (over)" : " (%3.0f%%)", 100 * rate / ceiling);
 }
 
+/* `usual`, or as many more as show two digits of a small rate. */
+static int decimals(double rate, int usual)
+{
+    const int needed = rate > 0 ? 1 - (int)floor(log10(fmin(rate, 1e9))) : 0;
+    return needed > usual ? needed : usual;
+}
+
 static void print_speed(const report *r, int d)
 {
     const timing *t = &r->measured.direction[d];
     printf("%-9s %10.3f ms", directions[d], 1e3 * t->seconds);
     if (r->flops[d] > 0) {
-        printf("  %8.4g TFLOP/s", 1e-12 * r->flops[d] / t->seconds);
+        const double teraflops = 1e-12 * r->flops[d] / t->seconds;
+        printf("  %8.*f TFLOP/s", decimals(teraflops, 3), teraflops);
         print_share(r, r->flops[d] / t->seconds, r->ceiling.flops);
     }
-    printf("  %7.4g GB/s", 1e-9 * r->bytes[d] / t->seconds);
+    const double gigabytes = 1e-9 * r->bytes[d] / t->seconds;
+    printf("  %7.*f GB/s", decimals(gigabytes, 1), gigabytes);
     print_share(r, r->bytes[d] / t->seconds, r->ceiling.bytes);
     printf("  workspace %.1f MiB\n", mebibytes(t->workspace));
 }
 
 static void print_ceilings(const report *r)
 {
+    const double teraflops = 1e-12 * r->ceiling.flops;
+    const double gigabytes = 1e-9 * r->ceiling.bytes;
     printf("Shares are of libmoe's own ");
     if (r->ceiling.flops > 0)
-        printf("dense GEMM (%.4g TFLOP/s) and ", 1e-12 * r->ceiling.flops);
-    printf("copy (%.4g GB/s) here.\n", 1e-9 * r->ceiling.bytes);
+        printf("dense GEMM (%.*f TFLOP/s) and ", decimals(teraflops, 3), teraflops);
+    printf("copy (%.*f GB/s) here.\n", decimals(gigabytes, 1), gigabytes);
 }
 
 static void print_load(const report *r)
