@@ -6,23 +6,11 @@ static const char *const dtype_names[] = {
     [MOE_U8] = "uint8",      [MOE_E4M3] = "float8_e4m3fn"};
 enum { DTYPES = sizeof dtype_names / sizeof *dtype_names };
 
-enum {
-    SHAPE,
-    DTYPE,
-    DEVICE,
-    STRIDE,
-    DATA_PTR,
-    NBYTES,
-    IS_NEG,
-    DISPATCH,
-    STORAGE,
-    OFFSET,
-    ITEMSIZE
-};
+enum { SHAPE, DTYPE, DEVICE, STRIDE, DATA_PTR, NBYTES, IS_NEG, DISPATCH, STORAGE, OFFSET };
 static const char *const attribute_names[] = {
-    "shape",           "dtype",          "device",  "stride",
-    "data_ptr",        "nbytes",         "is_neg",  "__torch_dispatch__",
-    "untyped_storage", "storage_offset", "itemsize"};
+    "shape",           "dtype",         "device", "stride",
+    "data_ptr",        "nbytes",        "is_neg", "__torch_dispatch__",
+    "untyped_storage", "storage_offset"};
 enum { ATTRIBUTES = sizeof attribute_names / sizeof *attribute_names };
 
 /* These live as long as the process, as PyTorch does. */
@@ -168,11 +156,10 @@ static bool check_storage(PyObject *object, const path *name, const moe_tensor *
     }
     int64_t bytes = 0;
     int64_t offset = 0;
-    int64_t each = 0;
+    const int64_t each = (moe_dtype_bits(tensor->dtype) + 7) / 8;
     PyObject *storage = ask(object, STORAGE);
     const bool is_known = storage && take_count(ask(storage, NBYTES), &bytes) &&
-                          take_count(ask(object, OFFSET), &offset) &&
-                          take_count(get(object, ITEMSIZE), &each);
+                          take_count(ask(object, OFFSET), &offset);
     Py_XDECREF(storage);
     return is_known && ((offset + span) * each <= bytes ||
                         refuse(PyExc_ValueError, name,

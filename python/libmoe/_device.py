@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import _C, _cpu_pool
-from ._torch_private import current_gpu, current_stream, empty_on_gpu
+from ._torch_private import current_gpu, current_stream, empty_on_cpu, empty_on_gpu
 
 _GPU_BACKENDS = ("cuda", "hip", "corex")
 _ALIGNMENT = _C.MOE_BUFFER_ALIGNMENT
@@ -67,9 +67,10 @@ class Device:
         return padded.new_empty(0).set_(padded.untyped_storage()[start : start + size])
 
     def matrices(self, rows: int, columns: int, *dtypes: torch.dtype) -> list[Tensor]:
-        if self.is_gpu and current_gpu() == self.index:
-            return [empty_on_gpu((rows, columns), (columns, 1), dtype) for dtype in dtypes]
-        return [torch.empty(rows, columns, dtype=dtype, device=self.device) for dtype in dtypes]
+        if self.is_gpu and current_gpu() != self.index:
+            return [torch.empty(rows, columns, dtype=dtype, device=self.device) for dtype in dtypes]
+        empty = empty_on_gpu if self.is_gpu else empty_on_cpu
+        return [empty((rows, columns), (columns, 1), dtype) for dtype in dtypes]
 
     def _borrow(self, size: int) -> Tensor:
         """A CPU workspace. Each thread keeps a small one, as a new one would slow decoding."""

@@ -1,6 +1,7 @@
 """The experts, with ids and weights given."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -123,29 +124,44 @@ def experts(
     For inference without a group, `out` takes the result, and `workspace` is a contiguous tensor of
     at least `workspace_size` bytes for the call's temporaries. With both, nothing is allocated.
     """
-
     has_buffers = out is not None or workspace is not None
-
-    def make_args() -> ExpertsArgs:
-        if has_buffers and group is not None:
-            raise ValueError("group: cannot be combined with out or workspace")
-        return ExpertsArgs(
-            vectors("x", x),
-            per_token("ids", ids, x),
-            per_token("weights", weights, x),
-            make_mlp(x, gate_up, down, gate_up_bias, down_bias, activation, accumulate_into),
-            indices("expert_map", expert_map),
-            indices("live_tokens", live_tokens),
-            make_capacity(capacity, keep),
-            weight_on_input,
-        )
-
+    mlp = gate_up, down, gate_up_bias, down_bias, activation, accumulate_into
+    given = x, ids, weights, mlp, expert_map, live_tokens, capacity, keep, weight_on_input
     if group is not None:
+        make_args = _refuse_buffers if has_buffers else partial(_make_args, *given)
         return restore(in_parallel(as_parallel(group), (down, x), make_args), x)
     if not has_buffers:
-        return restore(_experts(make_args())[0], x)
-    y = run_with_buffers(_experts, make_args(), x, out, workspace)[0]
+        return restore(_experts(_make_args(*given))[0], x)
+    y = run_with_buffers(_experts, _make_args(*given), x, out, workspace)[0]
     return restore(y, x) if out is None else out
+
+
+def _make_args(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    mlp: tuple[Any, ...],
+    expert_map: Tensor | None,
+    live_tokens: Tensor | None,
+    capacity: int | None,
+    keep: Keep,
+    weight_on_input: bool,
+) -> ExpertsArgs:
+    """Not a closure in `experts`, whose cells would add a microsecond to every call."""
+    return ExpertsArgs(
+        vectors("x", x),
+        per_token("ids", ids, x),
+        per_token("weights", weights, x),
+        make_mlp(x, *mlp),
+        indices("expert_map", expert_map),
+        indices("live_tokens", live_tokens),
+        make_capacity(capacity, keep),
+        weight_on_input,
+    )
+
+
+def _refuse_buffers() -> ExpertsArgs:
+    raise ValueError("group: cannot be combined with out or workspace")
 
 
 def _check_sums(leaves: list[Any]) -> None:

@@ -75,7 +75,10 @@ class Operator(Call[Args]):
         return outputs
 
     def wants_gradient(self, leaves: Sequence[Any]) -> bool:
-        return any(getattr(leaves[i], "requires_grad", False) for i in self.trainable)
+        for i in self.trainable:  # any() of a generator takes twice as long
+            if leaves[i] is not None and getattr(leaves[i], "requires_grad", False):
+                return True
+        return False
 
     def _record(
         self, args: Args, leaves: Sequence[Any], dispatched: bool, save: bool

@@ -35,6 +35,7 @@ class Schema:
                 self.inner.append(inner)
                 self.paths += [f"{name}.{path}" for path in inner.paths]
                 self.types += inner.types
+        self.nested = [(i, inner) for i, inner in enumerate(self.inner) if inner][::-1]
         self.absent = [None] * len(self.paths)
         self.tensors = [i for i, kind in enumerate(self.types) if kind == "Tensor"]
         self.options = [i for i, kind in enumerate(self.types) if kind != "Tensor"]
@@ -57,12 +58,9 @@ class Schema:
         return leaves
 
     def flatten(self, args: Any) -> list[Any]:
-        leaves = []
-        for i, inner in enumerate(self.inner):
-            if inner is None:
-                leaves.append(args[i])
-            else:
-                leaves.extend(inner.absent if args[i] is None else inner.flatten(args[i]))
+        leaves = [*args]
+        for i, inner in self.nested:  # from the last, so that the others stay in place
+            leaves[i : i + 1] = inner.absent if args[i] is None else inner.flatten(args[i])
         return leaves
 
     def unflatten(self, leaves: Iterator[Any]) -> Any:

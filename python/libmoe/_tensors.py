@@ -10,7 +10,8 @@ from ._arguments import check_tensor
 
 def matrix(name: str, tensor: Tensor) -> Tensor:
     """Merges the leading dimensions."""
-    check_tensor(name, tensor)
+    if type(tensor) is not Tensor:
+        check_tensor(name, tensor)
     rank = tensor.ndim
     if rank == 2:
         return tensor
@@ -28,7 +29,7 @@ def vectors(name: str, tensor: Tensor) -> Tensor:
 def per_token(name: str, tensor: Tensor, x: Tensor) -> Tensor:
     """A matrix with a row for each token of `x`. Merging would hide a transposed batch."""
     flat = matrix(name, tensor)
-    if tensor.ndim == x.ndim > 2 and tensor.shape[:-1] != x.shape[:-1]:
+    if flat is not tensor and tensor.ndim == x.ndim > 2 and tensor.shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"{name}: expected the leading dimensions {[*x.shape[:-1]]}, got {[*tensor.shape[:-1]]}"
         )
