@@ -291,6 +291,17 @@ def on_a_mesh():
     return fully_shard(model, mesh=init_device_mesh(own_device().type, (mesh.size(),)))
 
 
+def own_folder_under_fsdp2(model, folder):
+    """The ranks with the same experts store them as 0.1.0 did, which is as their DTensor does."""
+    down, own = model[0].down.detach(), model[0].state_dict()["down"]
+    where = {"checkpoint_id": folder / f"share{dist.get_rank() % 2}"}
+    where["process_group"] = down.device_mesh.get_group()
+    for saved, loaded in (down, torch.zeros_like(own)), (own, torch.zeros_like(down)):
+        dcp.save({"down": saved}, **where)
+        dcp.load({"down": loaded}, **where)
+        assert torch.equal(loaded.to_local() if saved is own else loaded, down.to_local())
+
+
 def resume(folder, first):
     """Loads the checkpoint of step `first`, trains two more, and saves."""
     size = dist.get_world_size()
@@ -305,6 +316,7 @@ def resume(folder, first):
     dcp.save(state, checkpoint_id=folder / str(first + 2))
     assert_trained(model, first + 2)
     if size == 4:
+        own_folder_under_fsdp2(model, folder)
         options = StateDictOptions(full_state_dict=True)
         (whole := make(seed=3)).load_state_dict(get_model_state_dict(model, options=options))
         assert_trained(whole, first + 2)
