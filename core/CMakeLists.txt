@@ -1,7 +1,7 @@
 add_library(moe_core OBJECT
   gemm/fusion.c gemm/projection.c gemm/projection_check.c
-  ops/activation.c ops/combine.c ops/compat.c ops/dispatch.c ops/experts.c ops/gemm.c
-  ops/input_weight.c ops/layer.c ops/losses.c ops/mlp.c ops/plan.c ops/route.c ops/router.c
+  ops/activation.c ops/combine.c ops/compat.c ops/dispatch.c ops/experts.c
+  ops/fp8_arithmetic.c ops/gemm.c ops/input_weight.c ops/layer.c ops/losses.c ops/mlp.c ops/plan.c ops/route.c ops/router.c
   parallel/exchange.c parallel/peers.c parallel/send_return.c parallel/transport.c
   quant/dequantise.c quant/weight.c
   runtime/aliasing.c runtime/call.c runtime/check.c runtime/device.c runtime/error.c

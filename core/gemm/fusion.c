@@ -56,6 +56,8 @@ static moe_row_gemm_desc finished(moe_row_gemm_desc desc)
         *extras |= MOE_EXTRA_SCALE;
     if (moe_present(&desc.a_scale))
         *extras |= MOE_EXTRA_NORMALIZED;
+    if (moe_present(&desc.in_scales) || moe_present(&desc.out_scales))
+        *extras |= MOE_EXTRA_FP8;
     if (moe_is_quantised(&desc.weight))
         *extras |= quantised_extras(&desc);
     return desc;
@@ -156,7 +158,7 @@ static void run_unfused(moe_call *call, const char *step, const moe_row_gemm_des
     call->top = mark;
 }
 
-static bool is_taken(moe_call *call, moe_row_gemm_desc desc)
+bool moe_row_gemm_is_taken_whole(moe_call *call, moe_row_gemm_desc desc)
 {
     desc = finished(desc);
     return may_fuse(call, desc.head.extras) && moe_call_accepts(call, MOE_OP_ROW_GEMM, &desc.head);
@@ -166,8 +168,9 @@ bool moe_row_gemm_is_taken(moe_call *call, moe_row_gemm_desc desc)
 {
     const moe_tensor product =
         moe_tensor_2d(NULL, desc.in.dtype, desc.map.rows, product_width(&desc));
-    return is_taken(call, desc) ||
-           (desc.head.extras & EPILOGUES && is_taken(call, without_epilogue(desc, product)));
+    return moe_row_gemm_is_taken_whole(call, desc) ||
+           (desc.head.extras & EPILOGUES &&
+            moe_row_gemm_is_taken_whole(call, without_epilogue(desc, product)));
 }
 
 static void run_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
@@ -185,10 +188,12 @@ void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
 {
     if (desc.map.rows == 0)
         return;
-    if (moe_is_quantised(&desc.weight) && !moe_row_gemm_is_taken(call, desc))
+    if (moe_is_quantised(&desc.weight) && !moe_row_gemm_is_taken(call, desc)) {
+        desc.head.flags &= ~(uint32_t)MOE_SETTLED;
         moe_dequantise_and_run(call, step, &desc, run_row_gemm);
-    else
+    } else {
         run_row_gemm(call, step, desc);
+    }
 }
 
 /* out (+)= sums, where `out` is a matrix with any strides. */

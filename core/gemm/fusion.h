@@ -12,6 +12,9 @@ void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc);
 /* Whether the driver runs `desc` with at most its epilogue split off. */
 bool moe_row_gemm_is_taken(moe_call *call, moe_row_gemm_desc desc);
 
+/* Whether it takes the descriptor with its epilogue. */
+bool moe_row_gemm_is_taken_whole(moe_call *call, moe_row_gemm_desc desc);
+
 void moe_reduce_gemm(moe_call *call, const char *step, moe_reduce_gemm_desc desc);
 
 #endif

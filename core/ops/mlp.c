@@ -2,6 +2,7 @@
 
 #include "core/gemm/fusion.h"
 #include "core/ops/activation.h"
+#include "core/ops/fp8_arithmetic.h"
 #include "core/ops/input_weight.h"
 #include "core/runtime/kernels.h"
 
@@ -89,25 +90,23 @@ static moe_row_gemm_desc gate_up_gemm(const moe_mlp_pass *pass, moe_tensor ids, 
 static moe_row_gemm_desc down_gemm(const moe_mlp_pass *pass, moe_tensor ids, moe_tensor a,
                                    moe_tensor out)
 {
-    moe_row_gemm_desc desc = {.map = pass->map, .in = a, .scale = pass->out_scale, .out = out};
+    moe_row_gemm_desc desc = {
+        .head.flags = MOE_SETTLED, .map = pass->map, .in = a, .scale = pass->out_scale, .out = out};
     desc.map.ids = ids;
     return desc;
-}
-
-static bool has_adapters(const moe_mlp_checked *mlp)
-{
-    return moe_present(&mlp->gate_up.lora_a) || moe_present(&mlp->up.lora_a) ||
-           moe_present(&mlp->down.lora_a);
 }
 
 bool moe_mlp_takes_ids(moe_call *call, const moe_mlp_pass *pass, moe_tensor ids)
 {
     const moe_mlp_checked *mlp = pass->mlp;
     const int64_t rows = pass->map.rows;
-    if (rows == 0 || rows > MOE_MAX_IDS || has_adapters(mlp))
+    if (rows == 0 || rows > MOE_MAX_IDS || moe_mlp_has_adapters(mlp))
         return false;
     const moe_tensor a = moe_tensor_2d(NULL, pass->x.dtype, rows, mlp->width);
     const moe_tensor out = moe_tensor_2d(NULL, pass->x.dtype, rows, pass->x.shape[1]);
+    if (moe_takes_fp8_arithmetic(call, mlp, gate_up_gemm(pass, MOE_ABSENT, a),
+                                 down_gemm(pass, MOE_ABSENT, a, out)))
+        return false;
     moe_row_gemm_desc first = gate_up_gemm(pass, ids, a);
     if (moe_present(&pass->in_scale)) {
         first.in = out; /* the scaled input has the output's shape */
@@ -120,16 +119,20 @@ bool moe_mlp_takes_ids(moe_call *call, const moe_mlp_pass *pass, moe_tensor ids)
 
 moe_tensor moe_mlp_forward(moe_call *call, const moe_mlp_pass *pass, moe_tensor ids)
 {
-    const moe_tensor a = moe_take(call, pass->x.dtype, pass->map.rows, pass->mlp->width);
+    const moe_mlp_checked *mlp = pass->mlp;
+    const int64_t rows = pass->map.rows, hidden = pass->x.shape[1];
+    const moe_tensor a = moe_take(call, pass->x.dtype, rows, mlp->width);
     const int64_t mark = call->top;
     moe_row_gemm_desc first = gate_up_gemm(pass, ids, a);
+    moe_row_gemm_desc second = down_gemm(pass, ids, a, moe_tensor_2d(NULL, a.dtype, rows, hidden));
     first.in = take_input(call, pass, &first.in_at);
-    moe_project(call, "gate_up", first, &pass->mlp->gate_up, &pass->mlp->up);
+    moe_try_fp8_arithmetic(call, mlp, &first, &second);
+    moe_project(call, "gate_up", first, &mlp->gate_up, &mlp->up);
     call->top = mark;
 
-    const moe_tensor out = moe_take(call, pass->x.dtype, pass->map.rows, pass->x.shape[1]);
-    moe_project(call, "down", down_gemm(pass, ids, a, out), &pass->mlp->down, NULL);
-    return out;
+    second.out = moe_take(call, pass->x.dtype, rows, hidden);
+    moe_project(call, "down", second, &mlp->down, NULL);
+    return second.out;
 }
 
 /* Everything behind the activation: d_z if it is present, out_scale's gradient, and down's. */

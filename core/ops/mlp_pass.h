@@ -17,6 +17,11 @@ typedef struct moe_mlp_checked {
     int64_t z_width; /* I or 2I */
 } moe_mlp_checked;
 
+static inline bool moe_mlp_has_adapters(const moe_mlp_checked *mlp)
+{
+    return mlp->gate_up.lora_a.dtype || mlp->up.lora_a.dtype || mlp->down.lora_a.dtype;
+}
+
 /* What forward and backward must agree on. */
 typedef struct moe_mlp_pass {
     const moe_mlp_checked *mlp;

@@ -9,7 +9,7 @@
 static bool ask(moe_call *call, moe_op op, moe_desc *desc, moe_answer *answer)
 {
     const moe_device *device = call->context.device;
-    desc->flags = call->context.flags;
+    desc->flags = call->context.flags | (desc->flags & MOE_SETTLED);
     *answer = (moe_answer){0};
     return call->status == MOE_OK && moe_op_filled(&device->driver, op) &&
            device->driver.query(device->state, op, desc, answer);

@@ -116,7 +116,9 @@ typedef struct moe_sizes {
 
 enum {
     MOE_BATCH_INVARIANT = 1, /* a token's output has the same bits alone or in any batch */
-    MOE_ALLOW_TF32 = 2       /* fp32 products may be less exact, down to TF32's 11 bits */
+    MOE_ALLOW_TF32 = 2,      /* fp32 products may be less exact, down to TF32's 11 bits */
+    /* Experts with FP8 weights may quantise their activations to FP8 too: see docs/quantised.md. */
+    MOE_ALLOW_FP8 = 4
 };
 
 typedef struct moe_context {

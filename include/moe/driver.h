@@ -33,8 +33,13 @@ extern "C" {
  * a driver declines a descriptor with a bit that it does not know. */
 typedef struct moe_desc {
     uint32_t extras;
-    uint32_t flags; /* the context's: MOE_BATCH_INVARIANT and MOE_ALLOW_TF32 */
+    uint32_t flags; /* the context's, and perhaps MOE_SETTLED. A driver ignores those that it does
+                       not know */
 } moe_desc;
+
+/* The launch before this row GEMM was of the same call, and wrote neither its weights nor its map.
+ */
+enum { MOE_SETTLED = 1 << 16 };
 
 /* A further moe_place, for the right operand of a row dot: at the row's expert. */
 enum { MOE_AT_EXPERT = 3 };
@@ -102,8 +107,12 @@ enum {
     MOE_EXTRA_IDS = 1 << 8,         /* a map by ids, of at most MOE_MAX_IDS slots */
     MOE_EXTRA_QUANTIZED = 1 << 9,   /* the weights are codes; if declined, core calls `widen` */
     MOE_EXTRA_NORMALIZED = 1 << 10, /* beside fp16, a_scale or factors: see moe_normalize_desc */
-    MOE_EXTRA_ENCODING = 1 << 11    /* of a quantised weight, in `widen` too: see moe_encoding */
+    MOE_EXTRA_ENCODING = 1 << 11,   /* of a quantised weight, in `widen` too: see moe_encoding */
+    MOE_EXTRA_FP8 = 1 << 12         /* FP8 arithmetic: see in_scales */
 };
+
+/* Under FP8 arithmetic, this many neighbouring elements of a vector share a scale. */
+#define MOE_FP8_RUN 128
 
 #define MOE_MAX_IDS 256
 
@@ -138,6 +147,13 @@ typedef struct moe_row_gemm_desc {
     /* The shape of a MOE_U8 weight counts values here, and its strides bytes. */
     moe_encoding encoding;
     moe_encoding encoding2;
+    /* Under MOE_EXTRA_FP8 the weights are FP8, and so is `in` as it is multiplied. With m the
+     * largest magnitude in a run, or 2^-100 if that is more, a code is x * (448 / m) rounded to
+     * E4M3, and the run's scale is m / 448. Under the activation epilogue, the driver quantises
+     * `in`, and `out` is codes with out_scales. Otherwise `in` is codes with in_scales. Both are
+     * dense fp32 [rows,runs]. The weights and the codes start on 16 bytes. */
+    moe_tensor in_scales;
+    moe_tensor out_scales;
 } moe_row_gemm_desc;
 
 /* out[e] (+)= the sum over expert e's rows of left (x) right. An expert with no rows gives zeros.

@@ -180,6 +180,7 @@ PyMODINIT_FUNC PyInit__C(void) /* NOLINT: Python chooses this name */
                    PyModule_AddStringConstant(module, "version", moe_version_get()) != 0 ||
                    PyModule_AddIntMacro(module, MOE_BUFFER_ALIGNMENT) != 0 ||
                    PyModule_AddIntMacro(module, MOE_BATCH_INVARIANT) != 0 ||
+                   PyModule_AddIntMacro(module, MOE_ALLOW_FP8) != 0 ||
                    PyModule_AddIntMacro(module, MOE_ALLOW_TF32) != 0))
         Py_CLEAR(module);
     return module;

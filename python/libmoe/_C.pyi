@@ -14,6 +14,7 @@ entries: dict[str, Entry]
 MOE_BUFFER_ALIGNMENT: int
 MOE_BATCH_INVARIANT: int
 MOE_ALLOW_TF32: int
+MOE_ALLOW_FP8: int
 
 def open_device(name: str, /) -> Handle: ...
 def describe(handle: Handle, /) -> tuple[str, str, str]:

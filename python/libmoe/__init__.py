@@ -5,7 +5,7 @@ import torch as _torch  # noqa: F401  (first, so that the library shares PyTorch
 from . import _C, _transformers
 from ._activation import Activation, activate
 from ._cpu_pool import empty_cache
-from ._device import DeviceInfo, describe, set_batch_invariant
+from ._device import DeviceInfo, describe, set_batch_invariant, set_fp8_arithmetic
 from ._experts import experts
 from ._formats import Fp8, Gguf, Int4, Int8, Mxfp4, Nvfp4
 from ._layer import LayerRouting, SharedExpert, layer
@@ -58,6 +58,7 @@ __all__ = [
     "replay_routing",
     "route",
     "set_batch_invariant",
+    "set_fp8_arithmetic",
     "update_bias",
     "workspace_size",
     "z_loss",

@@ -156,6 +156,19 @@ def describe(device: torch.device | str) -> DeviceInfo:
     return DeviceInfo(backend, name, tuple(tiers.split(",")))
 
 
+def _set_flag(flag: int, enabled: bool) -> None:
+    Device.flags = Device.flags | flag if enabled else Device.flags & ~flag
+
+
 def set_batch_invariant(enabled: bool) -> None:
     """Gives a token's output the same bits alone or in any batch, in the whole process."""
-    Device.flags = _C.MOE_BATCH_INVARIANT if enabled else 0
+    _set_flag(_C.MOE_BATCH_INVARIANT, enabled)
+
+
+def set_fp8_arithmetic(enabled: bool) -> None:
+    """Lets experts with `Fp8` weights quantise their activations to FP8 too, in the whole process.
+
+    On Hopper that makes large batches much faster, and moves their results by about 4%. Other
+    devices, other weights and small batches run as they do without it.
+    """
+    _set_flag(_C.MOE_ALLOW_FP8, enabled)

@@ -2,6 +2,7 @@
 #include "cases.h"
 
 #include <math.h>
+#include <string.h>
 
 #define GPT_OSS                                                                                    \
     {                                                                                              \
@@ -79,6 +80,8 @@ static const experts_case cases[] = {
     {{"decode-31-odd", COMMON, NORMAL, ODD}, {31, 97, 33, 5, 2}, WILD, INFERENCE, GPT_OSS},
     {{"decode-on-input", BF16 | F32, NORMAL}, {3, 200, 72, 4, 1}, UNIFORM, INFERENCE, .weight_on_input = true},
     {{"decode-relu-squared", BF16 | F32, NORMAL}, {3, 200, 72, 24, 22}, UNIFORM, INFERENCE, {.activation = {.function = MOE_RELU_SQUARED, .gating = MOE_GATE_NONE}}},
+    {{"decode-hot-planned", HALVES, NORMAL}, {70, 136, 40, 300, 4}, HOT, INFERENCE, {{ROWS, BIAS}}},
+    {{"decode-many-tiles", BF16, NORMAL}, {900, 64, 8, 1100, 2}, SKEWED, FORWARD_ONLY},
     {{"decode-128", COMMON, NORMAL}, {128, 136, 72, 64, 8}, UNIFORM, FORWARD_ONLY},
     {{"dense", ALL, NORMAL, .dense = true}, {300, 200, 136, 5, 2}, RAGGED, INFERENCE},
     {{"dense-gpt-oss", COMMON, NORMAL, .dense = true}, {300, 264, 136, 5, 4}, RAGGED, 0, GPT_OSS},
@@ -101,7 +104,14 @@ typedef struct fixture {
     operand x, ids, weights, expert_map, d_y;
     moe_capacity capacity;
     moe_experts_args args;
+    bool used_fp8;
 } fixture;
+
+static void note_kernel(void *user, const char *step, const char *kernel)
+{
+    (void)step;
+    ((fixture *)user)->used_fp8 |= strstr(kernel, "fp8") != NULL;
+}
 
 static void prepare(check *c, const experts_case *row, fixture *f)
 {
@@ -137,6 +147,11 @@ static void prepare(check *c, const experts_case *row, fixture *f)
                                  .expert_map = f->expert_map.device,
                                  .live_tokens = live_input(c, row->live).device};
     c->context.flags = row->extras & INVARIANT ? MOE_BATCH_INVARIANT : 0;
+    if (row->extras & ALLOW_FP8) {
+        c->context.flags |= MOE_ALLOW_FP8;
+        c->context.trace = note_kernel;
+        c->context.trace_user = f;
+    }
     c->zeros_allowed = f->live == 0 || row->ids == ABSENT;
 }
 
@@ -225,7 +240,10 @@ void experts_run(check *c, const void *data)
                           ref_plan_build(&(ref_plan_args){.ids = ref_load(f.ids.host),
                                                           .experts = row->shape.experts})
                               .demand);
-    expect_tokens(c, y, want.y, sampled);
+    if (f.used_fp8) /* the bound of docs/quantised.md */
+        expect_within(c, y.name, y.host, want.y, BY_TOKEN, 0.1);
+    else
+        expect_tokens(c, y, want.y, sampled);
     if (dropped.name)
         expect_exact(c, dropped, plan.dropped, 0);
     f.capacity.dropped = (moe_tensor){0};

@@ -31,7 +31,8 @@ enum {
     EACH_ALONE = 2,   /* also asks for each gradient alone */
     INVARIANT = 4,    /* MOE_BATCH_INVARIANT: also runs parts of the batch, for the same bits */
     FORWARD_ONLY = 8, /* runs without `saved`, and no backward */
-    SAMPLED = 16      /* checks a few tokens and a few hidden units */
+    SAMPLED = 16,     /* checks a few tokens and a few hidden units */
+    ALLOW_FP8 = 32    /* MOE_ALLOW_FP8, in a case that is FORWARD_ONLY */
 };
 
 /* Hands out gradients by number, so that a case can ask for all of them or for each alone. */

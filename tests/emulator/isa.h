@@ -50,15 +50,35 @@ struct Operands {
 struct Sm80Isa {
     /* A copy spoils its target at once and lands only when it is waited for, so that a stage which
      * is refilled too early, or read too early, shows. */
-    static void copy(void *to, const void *from, bool exists)
+    static void copy_bytes(void *to, const void *from, int size, int read)
     {
         Queue &queue = own_queue();
         if (queue.issued - queue.landed == Queue::size)
             fail("too many asynchronous copies are under way");
-        if ((uintptr_t(to) | (exists ? uintptr_t(from) : 0)) % 16 != 0)
+        if ((uintptr_t(to) | (read ? uintptr_t(from) : 0)) % size != 0)
             fail("an asynchronous copy is misaligned");
-        memset(to, 0xff, 16);
-        queue.copies[queue.issued++ % Queue::size] = {to, exists ? from : nullptr, queue.groups};
+        memset(to, 0xff, size);
+        queue.copies[queue.issued++ % Queue::size] = {to, from, size, read, queue.groups};
+    }
+
+    static void copy(void *to, const void *from, bool exists)
+    {
+        copy_bytes(to, from, 16, exists ? 16 : 0);
+    }
+
+    static void copy_streamed(void *to, const void *from, bool exists)
+    {
+        copy(to, from, exists);
+    }
+
+    static void copy_word(void *to, const void *from, int bytes)
+    {
+        copy_bytes(to, from, 4, bytes);
+    }
+
+    static void sync_warp()
+    {
+        const Exchange<int> lanes(0);
     }
 
     static void commit()
@@ -74,10 +94,9 @@ struct Sm80Isa {
             const Copy &next = queue.copies[queue.landed % Queue::size];
             if (queue.groups - next.group <= Pending)
                 break;
-            if (next.from)
-                memcpy(next.to, next.from, 16);
-            else
-                memset(next.to, 0, 16);
+            memset(next.to, 0, next.size);
+            if (next.read)
+                memcpy(next.to, next.from, next.read);
         }
     }
 
@@ -106,6 +125,17 @@ struct Sm80Isa {
     static uint32_t join_halves(uint32_t first, uint32_t second, bool high)
     {
         return high ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;
+    }
+
+    static uint32_t extend_bytes(uint32_t word, bool high)
+    {
+        word >>= high ? 16 : 0;
+        return uint16_t(int8_t(word)) | uint32_t(uint16_t(int8_t(word >> 8))) << 16;
+    }
+
+    static uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros)
+    {
+        return (ones & mask) | (zeros & ~mask);
     }
 
     template <typename T>
@@ -139,6 +169,7 @@ struct Sm80Isa {
     struct Copy {
         void *to;
         const void *from;
+        int size, read;
         unsigned group;
     };
 

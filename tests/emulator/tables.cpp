@@ -2,7 +2,9 @@
  * CDNA's with warps of 64. */
 #include "backends/cuda/sm80/matrix.h"
 #include "backends/cuda/sm80/quant_gemv.h"
+#include "backends/cuda/sm80/stream/entry.h"
 #include "backends/gpu/gemm/matrix_tier.h"
+#include "backends/gpu/gemm/router_gemv.h"
 #include "backends/hip/matrix.h"
 #include "tests/emulator/isa.h"
 
@@ -20,8 +22,10 @@ constexpr MatrixTier<sm80::Matrix<emulator::Sm80Isa>, sm80::Large, sm80::GemvSha
 constexpr MatrixTier<amd::Wmma<emulator::WmmaIsa>, amd::WmmaShape, amd::GemvShape>
     wmma(port::tier_wmma, "wmma/gemv", "wmma/row_gemm", "wmma/reduce_gemm");
 constexpr RowGemmKernel quant = sm80::QuantGemv<emulator::Sm80Isa>::entry(port::tier_sm80);
-const RowGemmKernel *const row_gemms[] = {&quant,     &mma.gemv,      &mma.row_gemm,
-                                          &wmma.gemv, &wmma.row_gemm, nullptr};
+constexpr RowGemmKernel stream = sm80::stream::entry<emulator::Sm80Isa>(port::tier_sm80);
+constexpr RowGemmKernel router = RouterGemv::entry("sm80/router_gemv", port::tier_sm80);
+const RowGemmKernel *const row_gemms[] = {&router,       &stream,    &quant,         &mma.gemv,
+                                          &mma.row_gemm, &wmma.gemv, &wmma.row_gemm, nullptr};
 const ReduceGemmKernel *const reduce_gemms[] = {&mma.reduce_gemm, &wmma.reduce_gemm, nullptr};
 #else
 constexpr MatrixTier<amd::Mfma<emulator::MfmaIsa>, amd::MfmaShape, amd::GemvShape>

@@ -139,3 +139,25 @@ def test_a_large_layer_repeats_step_after_step(gpu):
     want = train(layer, tensors)
     for _ in range(200):
         assert_same_bits(train(layer, tensors), want)
+
+
+def test_steps_repeat_beside_a_busy_stream(gpu):
+    """Blocks claim their tiles in whatever order they become free, on two streams at once."""
+    tensors = make_experts(gpu, torch.bfloat16, T=4096, H=512, width=384, E=24, k=4)
+    leaves = [tensor for tensor in tensors.values() if tensor.requires_grad]
+    d_y = torch.randn_like(tensors["x"])
+
+    def step():
+        y = libmoe.experts(**tensors)
+        return y, *torch.autograd.grad(y, leaves, d_y)
+
+    expected, side = step(), torch.cuda.Stream()
+    wrong = torch.zeros(2, dtype=torch.int64, device=gpu)
+    side.wait_stream(torch.cuda.current_stream())
+    for _ in range(1000):
+        with torch.cuda.stream(side), torch.no_grad():
+            wrong[1] += (libmoe.experts(**tensors) != expected[0]).sum()
+        for got, want in zip(step(), expected, strict=True):
+            wrong[0] += (got != want).sum()
+    side.synchronize()
+    assert wrong.tolist() == [0, 0]

@@ -18,6 +18,32 @@ struct Isa {
                      : "memory");
     }
 
+    /* The same, of bytes whose neighbours will soon be read too. It has no hint to evict them
+     * first, as ptxas 13.0 can make an illegal instruction of that. */
+    __device__ static void copy_streamed(void *to, const void *from, bool exists)
+    {
+        asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
+
+                     "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }"
+                     :
+                     : "r"(port::shared_address(to)), "l"(from), "r"(uint32_t(exists))
+                     : "memory");
+    }
+
+    /* The first `bytes` of an aligned word, and zeros after them. */
+    __device__ static void copy_word(void *to, const void *from, int bytes)
+    {
+        asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
+                     :
+                     : "r"(port::shared_address(to)), "l"(from), "r"(bytes)
+                     : "memory");
+    }
+
+    __device__ static void sync_warp()
+    {
+        __syncwarp();
+    }
+
     __device__ static void commit()
     {
         asm volatile("cp.async.commit_group;" ::: "memory");
@@ -32,15 +58,21 @@ struct Isa {
     template <bool Transposed>
     __device__ static void ldmatrix(uint32_t *words, const void *row)
     {
+        ldmatrix<Transposed>(port::shared_address(row), words);
+    }
+
+    template <bool Transposed>
+    __device__ static void ldmatrix(uint32_t row, uint32_t *words)
+    {
         if constexpr (Transposed)
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                         : "r"(port::shared_address(row))
+                         : "r"(row)
                          : "memory");
         else
             asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                          : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                         : "r"(port::shared_address(row))
+                         : "r"(row)
                          : "memory");
     }
 
@@ -56,6 +88,23 @@ struct Isa {
     __device__ static uint32_t join_halves(uint32_t first, uint32_t second, bool high)
     {
         return __byte_perm(first, second, high ? 0x7632 : 0x5410);
+    }
+
+    /* The low two bytes of a word, or its high two, each as a signed half. */
+    __device__ static uint32_t extend_bytes(uint32_t word, bool high)
+    {
+        uint32_t pair;
+        asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "r"(high ? 0xb3a2 : 0x9180));
+        return pair;
+    }
+
+    /* Each bit of `ones` where the mask has it set, and else that of `zeros`. The compiler would
+     * make two instructions of this. */
+    __device__ static uint32_t select_bits(uint32_t mask, uint32_t ones, uint32_t zeros)
+    {
+        uint32_t bits;
+        asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(bits) : "r"(ones), "r"(zeros), "r"(mask));
+        return bits;
     }
 
     /* Subnormals are kept. */

@@ -7,6 +7,8 @@
 namespace moe::sm80
 {
 
+extern const RowGemmKernel stream_gemm;
+extern const RowGemmKernel router_gemv;
 extern const RowGemmKernel gemv;
 extern const RowGemmKernel quant_gemv;
 extern const RowGemmKernel row_gemm;

@@ -9,6 +9,7 @@ namespace moe::sm90
 
 extern const RowGemmKernel row_gemm;
 extern const RowGemmKernel quant_row_gemm;
+extern const RowGemmKernel fp8_row_gemm;
 extern const ReduceGemmKernel reduce_gemm;
 
 /* For fp32. */

@@ -10,12 +10,14 @@
 #ifndef MOE_SM90_PIPELINE_H
 #define MOE_SM90_PIPELINE_H
 
+#include "backends/cuda/common/schedule.h"
 #include "backends/cuda/sm90/ptx.h"
-#include "backends/cuda/sm90/schedule.h"
 #include "backends/cuda/sm90/wgmma.h"
 
 namespace moe::sm90
 {
+
+using namespace pairs;
 
 constexpr int block_threads = 384;
 constexpr int thread_registers = 168; /* until the warpgroups share them out */
@@ -33,13 +35,23 @@ constexpr int warp_staging_bytes = 16 * 256; /* half of a warp's share of a tile
 
 constexpr int most_sorted = 1024;
 
+/* One loading warp can be a tile for each stage ahead of another, and one more. */
+constexpr int claim_slots = 2 * stages;
+
 struct Shared {
     char stage[stages][stage_bytes];
     char staging[multiplier_warps][warp_staging_bytes];
     int4 notice[stages];
     uint64_t full[stages];
     uint64_t empty[stages];
-    uint16_t order[most_sorted]; /* for reduce_schedule.h */
+    uint64_t claimed[claim_slots]; /* these two are for claims.h */
+    uint32_t turns[claim_slots];
+    union {
+        uint16_t order[most_sorted]; /* for reduce_schedule.h */
+        struct alignas(16) {
+            float of_rows[tile_height], of_boxes[b_boxes];
+        } scales[stages]; /* for fp8/gemm.cu */
+    };
 };
 
 /* Swizzled boxes start on 1024 bytes, which dynamic shared memory does when a kernel has no other.
@@ -48,12 +60,6 @@ __device__ inline Shared &shared_state()
 {
     extern __shared__ __align__(1024) char sm90_shared[];
     return *reinterpret_cast<Shared *>(sm90_shared);
-}
-
-inline Grid persistent_grid(const Device &device, int64_t turns)
-{
-    const int64_t clusters = lesser<int64_t>(turns, device.multiprocessors / cluster_size);
-    return {clusters * cluster_size, block_threads, sizeof(Shared), 1, cluster_size};
 }
 
 /* A position in the ring. */
@@ -181,6 +187,8 @@ __device__ inline void enter_block(bool copies, int storing_lanes = 0)
         barrier_init(shared_address(shared.full + threadIdx.x),
                      loader_warps * (1 + storing_lanes) + (copies ? loader_threads : 0));
         barrier_init(shared_address(shared.empty + threadIdx.x), cluster_size * multiplier_warps);
+        barrier_init(shared_address(shared.claimed + threadIdx.x), 1);
+        barrier_init(shared_address(shared.claimed + stages + threadIdx.x), 1);
         publish_barriers();
     }
     sync_cluster();

@@ -4,30 +4,12 @@
 
 #include <cuda.h>
 
-#include "backends/gpu/support/types.h"
+#include "backends/cuda/common/registers.h"
 
 namespace moe::sm90
 {
 
 using port::shared_address;
-
-/* The same value, in a form that the compiler knows the whole warp shares. */
-__device__ inline int uniform(int value)
-{
-    return __shfl_sync(~0u, value, 0);
-}
-
-/* Has an address computed here and kept, rather than worked out again where it is used. */
-template <typename T>
-__device__ inline void keep(const T *&address)
-{
-    asm volatile("" : "+l"(address));
-}
-
-__device__ inline void keep(uint32_t &value)
-{
-    asm volatile("" : "+r"(value));
-}
 
 /* True in one lane of a converged warp, always the same one. */
 __device__ inline bool elect_one()
@@ -56,6 +38,19 @@ __device__ inline uint32_t e4m3_as_f16(uint16_t codes)
     uint32_t pair;
     asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
     return pair;
+}
+
+/* Four values as codes, the first in the lowest byte. */
+__device__ inline uint32_t four_as_e4m3(const float *values, float factor)
+{
+    uint16_t low, high;
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+        : "=h"(low)
+        : "f"(values[1] * factor), "f"(values[0] * factor));
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;"
+        : "=h"(high)
+        : "f"(values[3] * factor), "f"(values[2] * factor));
+    return low | uint32_t(high) << 16;
 }
 
 /* ---- Barriers -------------------------------------------------------------------------------- */
@@ -125,6 +120,16 @@ __device__ inline void barrier_arrive_at(uint32_t barrier, bool really)
                  : "memory");
 }
 
+/* Stores a word anywhere in the cluster, and completes a phase of the barrier beside it. */
+__device__ inline void send_word(uint32_t to, uint32_t word, uint32_t barrier)
+{
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [%2], 4;\n"
+        "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [%0], %1, [%2];" ::"r"(to),
+        "r"(word), "r"(barrier)
+        : "memory");
+}
+
 /* Arrives once this thread's copy_pack calls so far have landed. wgmma then reads them with no
  * proxy fence, which only ordinary stores are given. */
 __device__ inline void barrier_arrive_after_copies(uint32_t barrier)
@@ -145,6 +150,12 @@ __device__ inline void copy_pack(uint32_t to, const void *from, int bytes)
 {
     asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
                  "r"(bytes)
+                 : "memory");
+}
+
+__device__ inline void copy_word(uint32_t to, const void *from)
+{
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4;" ::"r"(to), "l"(from)
                  : "memory");
 }
 
@@ -188,6 +199,17 @@ __device__ inline void store_box(const CUtensorMap &map, int inner, int outer, i
                  : "memory");
 }
 
+/* The same, but adds the box to what is there, in the map's type. */
+__device__ inline void add_box(const CUtensorMap &map, int inner, int outer, int expert,
+                               uint32_t from)
+{
+    asm volatile("cp.reduce.async.bulk.tensor.3d.global.shared::cta.add.bulk_group [%0, {%1, %2, "
+                 "%3}], [%4];\n"
+                 "cp.async.bulk.commit_group;" ::"l"(&map),
+                 "r"(inner), "r"(outer), "r"(expert), "r"(from)
+                 : "memory");
+}
+
 /* Waits until this thread's store_box calls have read their shared memory. */
 __device__ inline void wait_for_box_reads()
 {
@@ -218,14 +240,6 @@ __device__ inline void store_matrices(uint32_t row, const uint32_t *words)
         asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
                      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
                      : "memory");
-}
-
-__device__ inline void load_matrices_transposed(uint32_t row, uint32_t *words)
-{
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-                 : "r"(row)
-                 : "memory");
 }
 
 __device__ inline uint2 load_shared_words(uint32_t address)

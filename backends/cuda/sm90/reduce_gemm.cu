@@ -119,8 +119,9 @@ bool accepts(const Device &device, const moe_reduce_gemm_desc &desc, int64_t *sc
         shape[2] >= longest || turns_per_expert(desc) * shape[0] >= longest)
         return false;
     const int splits = splits_of(device, desc);
+    *scratch_bytes = counter_bytes;
     if (splits > 1)
-        *scratch_bytes = splits * shape[0] * shape[1] * shape[2] * int64_t(sizeof(float));
+        *scratch_bytes += splits * shape[0] * shape[1] * shape[2] * int64_t(sizeof(float));
     const moe_tensor result = result_of(desc, splits, nullptr);
     return runs_down(result) || runs_across_in_pairs(result);
 }
@@ -131,9 +132,10 @@ bool fits(const moe_reduce_gemm_desc &desc)
            reinterpret_cast<uintptr_t>(data_of(desc.out)) % (2 * size_of(desc.out.dtype)) == 0;
 }
 
+/* The copy engine adds a rounded sum, which in fp16 could overflow where the total does not. */
 Store store_for(const moe_tensor &out, bool accumulate)
 {
-    if (accumulate || size_of(out.dtype) != 2 || !starts_on_pack(out))
+    if ((accumulate && out.dtype != MOE_BF16) || size_of(out.dtype) != 2 || !starts_on_pack(out))
         return Store::direct;
     if (can_map(out) && vectors_in_packs(out))
         return Store::across;
@@ -153,7 +155,7 @@ moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &des
     p.accumulate = desc.accumulate && p.splits == 1;
 
     const int groups = p.splits * desc.map.experts;
-    const moe_tensor out = result_of(desc, p.splits, scratch_of(launch));
+    const moe_tensor out = result_of(desc, p.splits, scratch_of(launch) + counter_bytes);
     p.tiles_down = int(ceil_div(out.shape[1], tile_height));
     p.tiles_across = int(ceil_div(out.shape[2], tile_width));
     p.out = data_of(out);
@@ -169,6 +171,9 @@ moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &des
     if (status == MOE_OK && how != Store::direct)
         status =
             map_boxes(launch, how == Store::down ? moe_tensor_transpose(out) : out, &p.out_boxes);
+    Grid grid = {};
+    if (status == MOE_OK)
+        status = prepare_claims(launch, int64_t(groups) * p.turns_per_group, &grid, &p.counter);
     if (status != MOE_OK)
         return status;
     status = with_16_bit_type(desc.left.dtype, [&](auto type) {
@@ -177,7 +182,7 @@ moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &des
                        how == Store::across ? reduce_kernel<T, Store::across>
                        : how == Store::down ? reduce_kernel<T, Store::down>
                                             : reduce_kernel<T, Store::direct>,
-                       persistent_grid(device_of(launch), int64_t(groups) * p.turns_per_group), p);
+                       grid, p);
     });
     if (status != MOE_OK || p.splits == 1)
         return status;

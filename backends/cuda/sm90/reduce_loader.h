@@ -159,19 +159,26 @@ __device__ inline void load_run(const ReduceParams &p, Ring &ring, const Run &ru
 __device__ inline void load_reductions(const ReduceParams &p, int warp)
 {
     Ring ring;
-    ReduceWalk walk(p);
+    Claims claims = {p.counter};
     Run next = {};
-    next.tile = walk.next(&next.first_row, &next.shared);
-    next.fetch_slots(p.a);
+    const auto is_last = [](const Run &run) {
+        return run.first_step + steps_per_run >= run.tile.steps();
+    };
+    /* A turn is asked for only a run before it is needed, as tiles may be very long. */
+    const auto move_on = [&](bool to_new_tile) {
+        next.first_step = to_new_tile ? 0 : next.first_step + steps_per_run;
+        if (to_new_tile)
+            next.tile = tile_of_turn(p, claims.take(), &next.first_row, &next.shared);
+        if (is_last(next))
+            claims.request();
+        next.fetch_slots(p.a);
+    };
+    claims.request();
+    move_on(true);
     while (next.tile.group >= 0) {
         Run run = next;
         run.find_places(p.a);
-        next.first_step += steps_per_run;
-        if (next.first_step >= next.tile.steps()) {
-            next.first_step = 0;
-            next.tile = walk.next(&next.first_row, &next.shared);
-        }
-        next.fetch_slots(p.a);
+        move_on(is_last(run));
         load_run(p, ring, run, warp);
     }
     post_last_tile(ring, next.tile, true, warp);

@@ -2,6 +2,7 @@
 #ifndef MOE_SM90_REDUCE_SCHEDULE_H
 #define MOE_SM90_REDUCE_SCHEDULE_H
 
+#include "backends/cuda/sm90/claims.h"
 #include "backends/cuda/sm90/source.h"
 
 namespace moe::sm90
@@ -12,8 +13,9 @@ struct ReduceParams {
     Source b;
     CUtensorMap out_boxes;
     RowMap map;
-    int splits;     /* of each expert's rows */
-    bool is_sorted; /* the experts go by falling size */
+    uint32_t *counter; /* see claims.h */
+    int splits;        /* of each expert's rows */
+    bool is_sorted;    /* the experts go by falling size */
     int tiles_down;
     int tiles_across;
     int turns_per_group;
@@ -104,72 +106,21 @@ __device__ inline void sort_experts(const RowMap &map)
 }
 
 /* A turn lasts as long as its expert has rows, and a router may give some experts hundreds of times
- * as many as others. So turns are dealt out from the longest down, to and fro along the clusters.
- * The largest expert may dwarf the next: the clusters that take its last few turns first sit out as
- * many rounds as one of those turns is worth. */
-struct ReduceWalk {
-    const ReduceParams &p;
-    unsigned all_return; /* the first turn after those rounds */
-    unsigned turn = cluster();
-    unsigned stride = 2 * cluster() + 1; /* from there on */
-
-    __device__ explicit ReduceWalk(const ReduceParams &params) : p(params)
-    {
-        constexpr unsigned overhead = box; /* of a tile, in rows */
-        const auto cost = [&](int position) {
-            return p.is_sorted ? p.map.rows_of(group_at(position)).size() + overhead : 1;
-        };
-        const unsigned most = cost(0), usual = cost(1);
-        const unsigned rounds = clamp((most + usual / 2) / usual, 1u, 1u << 20);
-        all_return = uniform(p.turns_per_group + rounds * free_clusters());
-    }
-
-    __device__ int group_at(unsigned position) const
-    {
-        return p.is_sorted ? uniform(shared_state().order[position]) : position;
-    }
-
-    __device__ static unsigned cluster()
-    {
-        return blockIdx.x / cluster_size;
-    }
-
-    __device__ static unsigned clusters()
-    {
-        return gridDim.x / cluster_size;
-    }
-
-    __device__ unsigned free_clusters() const
-    {
-        return clusters() - p.turns_per_group % clusters();
-    }
-
-    /* The block's next tile, with its first row and whether it shares B. */
-    __device__ ReduceTile next(int *first_row, bool *shared)
-    {
-        const unsigned each = p.turns_per_group;
-        const unsigned position = turn / each;
-        if (position >= p.splits * p.map.experts)
-            return {-1, 0, 0, p.tiles_across};
-        const int group = group_at(position);
-        const Span rows = rows_of_group(p, group);
-        const Turn own = find_turn(turn % each, p.tiles_down, p.tiles_across);
-        *first_row = rows.begin;
-        *shared = own.shared;
-
-        if (turn >= all_return) {
-            turn += stride;
-            stride = 2 * clusters() - stride;
-        } else if (turn < each - each % clusters()) {
-            turn += clusters();
-        } else if (turn >= each && turn + free_clusters() < all_return) {
-            turn += free_clusters();
-        } else {
-            turn = all_return + clusters() - 1 - cluster();
-        }
-        return {group, rows.size(), own.down, own.across};
-    }
-};
+ * as many as others. So turns are claimed from the longest down. This gives the block's tile of
+ * one, with its first row and whether it shares B. */
+__device__ inline ReduceTile tile_of_turn(const ReduceParams &p, unsigned turn, int *first_row,
+                                          bool *shared)
+{
+    const unsigned position = turn / p.turns_per_group;
+    if (position >= p.splits * p.map.experts)
+        return {-1, 0, 0, p.tiles_across};
+    const int group = p.is_sorted ? uniform(shared_state().order[position]) : position;
+    const Span rows = rows_of_group(p, group);
+    const Turn own = find_turn(turn % p.turns_per_group, p.tiles_down, p.tiles_across);
+    *first_row = rows.begin;
+    *shared = own.shared;
+    return {group, rows.size(), own.down, own.across};
+}
 
 } // namespace moe::sm90
 #endif

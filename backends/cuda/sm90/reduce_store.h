@@ -48,10 +48,12 @@ struct RoundedTile {
 #pragma unroll
         for (int i = 0; i < 2; i++) {
             const int across = tile.across * tile_width + (2 * half + i) * box;
-            if (across < p.b.width)
-                store_box(p.out_boxes, how == Store::across ? across : down,
-                          how == Store::across ? down : across, tile.group,
-                          staging + i * box_bytes);
+            const int inner = how == Store::across ? across : down;
+            const int outer = how == Store::across ? down : across;
+            if (across < p.b.width && p.accumulate)
+                add_box(p.out_boxes, inner, outer, tile.group, staging + i * box_bytes);
+            else if (across < p.b.width)
+                store_box(p.out_boxes, inner, outer, tile.group, staging + i * box_bytes);
         }
     }
 };

@@ -6,38 +6,13 @@
 #ifndef MOE_SM90_ROW_EPILOGUE_H
 #define MOE_SM90_ROW_EPILOGUE_H
 
+#include "backends/cuda/common/gate_packs.h"
 #include "backends/cuda/sm90/row_params.h"
 
 namespace moe::sm90
 {
 
 constexpr int half_words = tile_sums / 4;
-
-/* Eight gates and their ups, from the two packs of z that hold them, and back. */
-template <typename T>
-__device__ inline void separate(Pack<T> &first, Pack<T> &second)
-{
-    const Pack<T> both[] = {first, second};
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const uint32_t *two = both[i / 2].words + i % 2 * 2;
-        first.words[i] = __byte_perm(two[0], two[1], 0x5410);
-        second.words[i] = __byte_perm(two[0], two[1], 0x7632);
-    }
-}
-
-template <typename T>
-__device__ inline void interleave(Pack<T> &first, Pack<T> &second)
-{
-    const Pack<T> gates = first;
-    const Pack<T> ups = second;
-#pragma unroll
-    for (int i = 0; i < 4; i++) {
-        const uint32_t selector = i % 2 ? 0x7632 : 0x5410;
-        first.words[i] = __byte_perm(gates.words[i / 2], ups.words[i / 2], selector);
-        second.words[i] = __byte_perm(gates.words[2 + i / 2], ups.words[2 + i / 2], selector);
-    }
-}
 
 /* Where a staging area holds a pack. */
 __device__ inline uint32_t staged_at(unsigned row, unsigned pack)
@@ -95,7 +70,11 @@ struct Backlog {
         if constexpr (kind == Epilogue::none) {
             store(half, row + lane / 16);
         } else if constexpr (kind == Epilogue::activation) {
-            activate(half, row + lane / 8);
+            activate(half, row + lane / 8, [&](const float *a) {
+                store_global_pack(
+                    place_in(p.out, tile.first_row + row + lane / 8, activation_column(half)),
+                    Pack<T>::of(a));
+            });
         } else if constexpr (kind == Epilogue::gradient) {
             /* The next step waits for the fetch, so it had better start first. */
             const Pack<T> z[] = {next_z[0], next_z[1]};
@@ -178,9 +157,16 @@ struct Backlog {
             body(p.gate, p.interleaved);
     }
 
-    __device__ void activate(unsigned half, unsigned row) const
+    __device__ int activation_column(unsigned half) const
     {
-        const int column = (2 * tile.across + half) * box + lane % 8 * 8;
+        return (2 * tile.across + half) * box + lane % 8 * 8;
+    }
+
+    /* Stores z, and calls use(a) with the lane's eight activations, if it has any. */
+    template <typename Use>
+    __device__ void activate(unsigned half, unsigned row, Use use) const
+    {
+        const int column = activation_column(half);
         const int pack = lane % 8 << p.interleaved;
         Pack<T> gates = load_shared_pack<T>(staged(row, pack));
         Pack<T> ups = load_shared_pack<T>(staged(row, pack + (p.interleaved ? 1 : 8)));
@@ -198,7 +184,7 @@ struct Backlog {
 #pragma unroll
             for (int i = 0; i < 8; i++)
                 a[i] = gate(gates[i], ups[i]);
-            store_global_pack(place_in(p.out, tile.first_row + row, column), Pack<T>::of(a));
+            use(a);
         });
     }
 

@@ -62,7 +62,7 @@ __global__ void __launch_bounds__(block_threads, 1) row_kernel(const __grid_cons
 
 bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
-    *scratch_bytes = scale_parts_bytes(desc);
+    *scratch_bytes = rows_scratch(desc);
     return desc.weight.dtype == desc.in.dtype && rows_accept(desc);
 }
 
@@ -76,9 +76,10 @@ RowKernel kernel_for(Epilogue kind)
         return row_kernel<T, transposed, Epilogue::wide>;
     case Epilogue::activation:
         return row_kernel<T, transposed, Epilogue::activation>;
-    default:
+    case Epilogue::gradient:
         return row_kernel<T, transposed, Epilogue::gradient>;
     }
+    return nullptr;
 }
 
 moe_status launch_rows(moe_launch *launch, const moe_row_gemm_desc &desc)

@@ -2,6 +2,7 @@
 #ifndef MOE_SM90_ROW_LOADER_H
 #define MOE_SM90_ROW_LOADER_H
 
+#include "backends/cuda/sm90/claims.h"
 #include "backends/cuda/sm90/row_params.h"
 
 namespace moe::sm90
@@ -24,11 +25,15 @@ struct FoundTile {
         const int first_row = rows.begin + turn.down * tile_height;
         const int height =
             turn.across < p.columns.tiles ? lesser(rows.end - first_row, tile_height) : 0;
-        const int lane = threadIdx.x % 32;
         tile = {expert, first_row, height, turn.across};
         shared = turn.shared;
-        slot =
-            p.in.slot_of(first_row + lane / 4 * lines_per_copy + threadIdx.x / 32 * 4 + lane % 4);
+        slot = p.in.slot_of(first_row + own_line());
+    }
+
+    __device__ static int own_line()
+    {
+        const int lane = threadIdx.x % 32;
+        return lane / 4 * lines_per_copy + threadIdx.x / 32 * 4 + lane % 4;
     }
 };
 
@@ -88,6 +93,7 @@ template <bool transposed>
 struct PlainBoxes {
     static constexpr int bytes = box_bytes;
     static constexpr int storing_lanes = 0;
+    static constexpr bool copies_scales = false;
 
     __device__ PlainBoxes(const RowParams &, const RowTile &, int)
     {
@@ -126,10 +132,12 @@ __device__ inline void load_row_tile(const RowParams &p, Ring &ring, const Found
                 share.load_a(ring, p.in.boxes, in_column, row);
             share.announce(ring, !gathered, Boxes::bytes);
         }
-        if (gathered) {
+        if (gathered)
             rows.copy(p.in, ring.a(), tile.rows, in_column);
+        if constexpr (Boxes::copies_scales)
+            boxes.copy_scales(ring, found.slot, step);
+        if (gathered || Boxes::copies_scales)
             barrier_arrive_after_copies(ring.full());
-        }
         if constexpr (Boxes::storing_lanes > 0) {
             boxes.store_scales(ring);
             boxes.fetch_scales(depth + box);
@@ -153,13 +161,17 @@ __device__ inline void load_row_tiles(const RowParams &p, int warp)
 {
     Ring ring;
     ExpertWalk walk;
-    int turn = blockIdx.x / cluster_size;
-    FoundTile next(p, walk, turn);
+    Claims claims = {p.counter};
+    const auto claim = [&] {
+        const int turn = claims.take();
+        claims.request();
+        return FoundTile(p, walk, turn);
+    };
+    claims.request();
+    FoundTile next = claim();
     while (next.tile.expert >= 0)
-        load_row_tile<Boxes, gathered>(p, ring, next, warp, [&] {
-            next = FoundTile(p, walk, turn += gridDim.x / cluster_size);
-        });
-    post_last_tile(ring, next.tile, gathered, warp, Boxes::storing_lanes);
+        load_row_tile<Boxes, gathered>(p, ring, next, warp, [&] { next = claim(); });
+    post_last_tile(ring, next.tile, gathered || Boxes::copies_scales, warp, Boxes::storing_lanes);
 }
 
 template <typename Boxes>

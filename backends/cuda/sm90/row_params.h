@@ -55,6 +55,7 @@ struct RowParams {
     Source in;
     CUtensorMap weight[2]; /* by run of columns, or of depth */
     RowMap map;
+    uint32_t *counter; /* see claims.h */
     Columns columns;
     int depth; /* of one weight */
     int steps;
@@ -69,6 +70,8 @@ struct RowParams {
     Scales scales[2]; /* if the weights are quantised */
     Divisor block_out;
     Divisor block_in;
+    const float *in_scales; /* these two under FP8 arithmetic */
+    float *out_scales;
 
     Gate gate;
     bool is_plain_swiglu; /* and not interleaved */

@@ -1,6 +1,7 @@
 #include "backends/cuda/sm90/row_setup.h"
 
-#include "backends/gpu/gemm/gemm_table.h"
+#include "backends/cuda/sm90/claims.h"
+#include "backends/gpu/gemm/row_tile.h"
 
 namespace moe::sm90
 {
@@ -55,20 +56,16 @@ bool has_epilogue_for(const moe_row_gemm_desc &desc)
         return !(extras & MOE_EXTRA_JOIN_OUT);
     case Epilogue::activation:
         return Gate::covers(desc.act) && !(extras & (MOE_EXTRA_ADDEND | MOE_EXTRA_JOIN_IN));
-    default:
+    case Epilogue::gradient:
         return Gate::covers(desc.act) && width_of(desc) % 8 == 0 && present(desc.out) &&
                !(extras & (MOE_EXTRA_ADDEND | MOE_EXTRA_BIAS | MOE_EXTRA_JOIN_OUT));
     }
+    return false;
 }
 
 bool slices_reach(const moe_tensor &vectors)
 {
     return vectors_in_packs(vectors) && (vectors.shape[0] <= 1 || vectors.stride[0] <= UINT32_MAX);
-}
-
-int scale_parts_of(const moe_row_gemm_desc &desc)
-{
-    return present(desc.d_scale) ? int(ceil_div(width_of(desc), tile_width / 2)) : 0;
 }
 
 /* One half of the outputs of a weight or a bias. */
@@ -120,9 +117,15 @@ bool has_halves(const moe_row_gemm_desc &desc)
            !(desc.head.extras & MOE_EXTRA_JOIN_OUT);
 }
 
-int64_t scale_parts_bytes(const moe_row_gemm_desc &desc)
+bool has_scale_for_each_box(const moe_row_gemm_desc &desc)
 {
-    return scale_parts_of(desc) * desc.map.rows * int64_t(sizeof(float));
+    return desc.scaling.block_out % box == 0 && desc.scaling.block_in % box == 0 &&
+           (!has_halves(desc) || width_of(desc) / 2 % box == 0);
+}
+
+int64_t rows_scratch(const moe_row_gemm_desc &desc)
+{
+    return counter_bytes + scale_parts_bytes(desc, tile_width / 2);
 }
 
 bool rows_accept(const moe_row_gemm_desc &desc)
@@ -175,12 +178,18 @@ moe_status run_rows(moe_launch *launch, const moe_row_gemm_desc &desc, RowKernel
     p.pairs = int(width_of(desc) / (kind == Epilogue::activation ? 2 : 1));
     p.z = desc.z;
     p.scaled_a = desc.scaled_a;
-    p.scale_parts = present(desc.d_scale) ? scratch_of<float>(launch) : nullptr;
+    p.scale_parts =
+        present(desc.d_scale) ? scratch_of<float>(launch) + counter_bytes / sizeof(float) : nullptr;
+    p.in_scales = data_of<float>(desc.in_scales);
+    p.out_scales = data_of<float>(desc.out_scales);
 
-    status = enqueue(launch, kernel, persistent_grid(device_of(launch), most_turns(desc)), p);
+    Grid grid = {};
+    status = prepare_claims(launch, most_turns(desc), &grid, &p.counter);
+    if (status == MOE_OK)
+        status = enqueue(launch, kernel, grid, p);
     if (status != MOE_OK || !p.scale_parts)
         return status;
-    return add_scale_parts(launch, desc, p.scale_parts, scale_parts_of(desc));
+    return add_scale_parts(launch, desc, p.scale_parts, column_tiles_of(desc, tile_width / 2));
 }
 
 } // namespace moe::sm90

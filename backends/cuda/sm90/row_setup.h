@@ -17,8 +17,11 @@ bool is_transposed(const moe_row_gemm_desc &desc);
 /* Whether one weight holds the gates and then the ups. */
 bool has_halves(const moe_row_gemm_desc &desc);
 
-/* The scratch for the parts of d_scale. */
-int64_t scale_parts_bytes(const moe_row_gemm_desc &desc);
+/* Whether each box of FP8 weights lies within one block. */
+bool has_scale_for_each_box(const moe_row_gemm_desc &desc);
+
+/* The scratch for the counter of turns and the parts of d_scale. */
+int64_t rows_scratch(const moe_row_gemm_desc &desc);
 
 /* Judges everything but the weight's type. */
 bool rows_accept(const moe_row_gemm_desc &desc);

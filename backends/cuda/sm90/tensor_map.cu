@@ -52,12 +52,14 @@ moe_status map_boxes(moe_launch *launch, const moe_tensor &tensor, CUtensorMap *
     }
     const cuuint32_t extent[3] = {cuuint32_t(line_length), box, 1};
     const cuuint32_t steps[3] = {1, 1, 1};
+    const CUtensorMapDataType type = tensor.dtype == MOE_BF16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+                                     : size == 2              ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                              : CU_TENSOR_MAP_DATA_TYPE_UINT8;
     const Encode encode = find_encode();
     const auto run = [&] {
-        return encode(
-            map, size == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8, 3,
-            data_of(tensor), lengths, strides + 1, extent, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        return encode(map, type, 3, data_of(tensor), lengths, strides + 1, extent, steps,
+                      CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     };
     CUresult result = encode ? run() : CUDA_ERROR_NOT_FOUND;
     /* A thread that has launched nothing yet has no context. */

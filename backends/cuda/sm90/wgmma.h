@@ -128,8 +128,18 @@ __device__ inline void start_product(float *sums, uint64_t a, uint64_t b, bool a
         MOE_PRODUCT_128("f16.f16");
 }
 
-/* The same over 64 or 128 columns, with A laid out in registers as two blocks of sums would be.
- * They must not change until the product is done. */
+/* The same for E4M3 codes, over 128 columns and a depth of 32. Its sums keep only about 14 bits. */
+__device__ inline void start_fp8_product(float *sums, uint64_t a, uint64_t b, bool adds)
+{
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n128k32.f32.e4m3.e4m3 {" MOE_FIRST_64
+                 "}, %64, %65, p, 1, 1; }"
+                 : MOE_SUMS_64(0)
+                 : "l"(a), "l"(b), "r"(int(adds)));
+}
+
+/* start_product over 64 or 128 columns, with A laid out in registers as two blocks of sums would
+ * be. They must not change until the product is done. */
 template <typename T, int columns>
 __device__ inline void start_product_from_registers(float *sums, const uint32_t (&a)[4], uint64_t b,
                                                     bool adds)

@@ -126,6 +126,8 @@ unsigned tiers_of(const Device &device)
 
 bool query_row_gemm(const Device &device, const moe_row_gemm_desc &desc, moe_answer *answer)
 {
+    if (desc.head.extras & MOE_EXTRA_FP8) /* which has no portable kernel, and needs none */
+        return ask_port(port_row_gemms(), device, desc, answer);
     if (is_better_split(device, desc) ||
         (!ask_port(port_row_gemms(), device, desc, answer) && port_takes_simpler(device, desc)))
         return false;

@@ -22,6 +22,7 @@ struct RowEpilogue {
     int stride; /* of `staged`: whole packs */
     int first;  /* the tile's rows from `first` up to `end` are staged */
     int end;
+    unsigned thread = threadIdx.x; /* among the `Threads` that do this */
 
     __device__ void finish() const
     {
@@ -86,11 +87,11 @@ struct RowEpilogue {
     __device__ void plain() const
     {
         constexpr int across = Columns / chunk_size;
-        const Strip s = strip(threadIdx.x % across * chunk_size);
+        const Strip s = strip(thread % across * chunk_size);
         if (s.count <= 0)
             return;
 #pragma unroll 2
-        for (int i = first + threadIdx.x / across; i < end; i += Threads / across) {
+        for (int i = first + thread / across; i < end; i += Threads / across) {
             const Chunk<R> v = sums(s, i).times(list.scale[i]);
             if (sizeof(T) == 2 && p.real_out) /* NOLINT(bugprone-branch-clone): R may be T */
                 store_chunk<Packed>(out_row<R>(i) + s.column, s.count, v);
@@ -104,13 +105,13 @@ struct RowEpilogue {
         const bool gated = p.gating != MOE_GATE_NONE;
         const int across = Columns / chunk_size / (gated ? 2 : 1);
         const int width = gated ? p.width / 2 : p.width;
-        const int in_tile = threadIdx.x % across * chunk_size;
+        const int in_tile = thread % across * chunk_size;
         const int column = tile.column_tile * across * chunk_size + in_tile;
         if (column >= width)
             return;
         const PairPlace within(p.gating, in_tile, Columns / 2), place(p.gating, column, width);
         const Strip one = strip(within.first), other = strip(gated ? within.second : within.first);
-        for (int i = first + threadIdx.x / across; i < end; i += Threads / across) {
+        for (int i = first + thread / across; i < end; i += Threads / across) {
             ChunkPair<Chunk<R>> z = {sums(one, i), sums(other, i)};
             if (p.z.data)
                 store_pair<Packed>(p.z[list.row[i]], place, z);
@@ -134,19 +135,19 @@ struct RowEpilogue {
     {
         constexpr int across = Columns / chunk_size, down = Threads / across;
         constexpr int ahead = Packed ? 4 : 1;
-        const Strip s = strip(threadIdx.x % across * chunk_size);
+        const Strip s = strip(thread % across * chunk_size);
         const PairPlace place(p.gating, s.column, p.width);
         for (int base = first; base < end; base += ahead * down) {
             ChunkPair<StoredChunk<T>> z[ahead] = {};
 #pragma unroll
             for (int a = 0; a < ahead; a++) {
-                const int i = base + a * down + threadIdx.x / across;
+                const int i = base + a * down + thread / across;
                 if (i < end && s.count > 0)
                     z[a] = fetch_pair<Packed>(p.z[list.row[i]], place);
             }
 #pragma unroll
             for (int a = 0; a < ahead; a++) {
-                const int i = base + a * down + threadIdx.x / across;
+                const int i = base + a * down + thread / across;
                 R dot = 0;
                 if (i < end && s.count > 0)
                     dot = differentiate<Packed>(p.act, p.gating, s.column, p.width, z[a],

@@ -58,6 +58,9 @@ inline int column_tiles_of(const moe_row_gemm_desc &desc, int columns)
                                : ceil_div(width_of(desc), columns));
 }
 
+/* With more slots than this, a plan costs less than having every block search the ids. */
+constexpr int most_ids = MOE_MAX_IDS / 2;
+
 /* What this file and row_epilogue.h can do, whatever the kernel around them. */
 inline bool tiles_accept(const moe_row_gemm_desc &desc)
 {
@@ -65,6 +68,7 @@ inline bool tiles_accept(const moe_row_gemm_desc &desc)
     return !(desc.head.extras & ~known_extras) && desc.weight.dtype == desc.in.dtype &&
            !both(MOE_EXTRA_JOIN_OUT | MOE_EXTRA_JOIN_IN) &&
            !both(MOE_EXTRA_IDS | MOE_EXTRA_GRADIENT) &&
+           !(both(MOE_EXTRA_IDS) && desc.map.rows > most_ids) &&
            !both(MOE_EXTRA_JOIN_OUT | MOE_EXTRA_GRADIENT) &&
            !(both(MOE_EXTRA_JOIN_OUT | MOE_EXTRA_ACTIVATION) && desc.act.gating != MOE_GATE_HALVES);
 }
@@ -267,7 +271,7 @@ struct RowTile {
     template <typename P, typename R>
     __device__ int list_by_ids(const P &p, int own_slot, RowList<R, Rows> *list)
     {
-        constexpr int rounds = MOE_MAX_IDS / warp;
+        constexpr int rounds = most_ids / warp;
         const auto row_of = [&](int slot) {
             return p.map.slot_to_row ? p.map.slot_to_row[slot] : slot;
         };

@@ -38,6 +38,7 @@ struct QuantBoxes {
     static_assert(bytes <= box_bytes / 2);
     static constexpr bool is_mx = is_same<Format, Mxfp4>;
     static constexpr int storing_lanes = is_mx ? 32 : 1;
+    static constexpr bool copies_scales = false;
     static constexpr int lines = is_mx ? box / 16 : 1; /* of a lane: 16 apart */
 
     const RowParams &p;
@@ -233,7 +234,7 @@ struct Decoder<Format, T, true> {
         uint32_t words[packs][4];
 #pragma unroll
         for (int i = 0; i < packs; i++)
-            load_matrices_transposed(
+            sm80::Isa::ldmatrix<true>(
                 (ring.b() + first_pack ^ 16 * i) + block * block_depth * Box::line_bytes, words[i]);
         const uint32_t whole = Box::is_mx ? 0 : load_shared<4>(scales);
 #pragma unroll

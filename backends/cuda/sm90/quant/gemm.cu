@@ -230,18 +230,11 @@ __global__ void __launch_bounds__(block_threads, 1)
 bool is_worthwhile(const Device &device, const moe_row_gemm_desc &desc)
 {
     constexpr int most_rows = 11 * box; /* of an expert, on average */
+    const int streamed_rows = desc.weight.dtype == MOE_E2M1 ? 20 : 12;
     const int64_t experts = desc.map.experts;
     const bool fills = experts * ceil_div(width_of(desc), tile_width) >= device.multiprocessors;
-    const int64_t fewest = fills ? experts * quant_tile_rows : experts * most_quant_rows + 1;
+    const int64_t fewest = fills ? experts * streamed_rows : experts * most_quant_rows + 1;
     return (is_transposed(desc) || desc.map.rows >= fewest) && desc.map.rows <= experts * most_rows;
-}
-
-/* FP8 must have one scale for a whole box. */
-bool takes_scales(const moe_row_gemm_desc &desc)
-{
-    return desc.weight.dtype == MOE_E2M1 ||
-           (desc.scaling.block_out % box == 0 && desc.scaling.block_in % box == 0 &&
-            (!has_halves(desc) || width_of(desc) / 2 % box == 0));
 }
 
 bool takes_epilogue(const moe_row_gemm_desc &desc)
@@ -253,8 +246,9 @@ bool takes_epilogue(const moe_row_gemm_desc &desc)
 
 bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
-    *scratch_bytes = scale_parts_bytes(desc);
-    return quant_tiles_can_run(desc) && is_worthwhile(device, desc) && takes_scales(desc) &&
+    *scratch_bytes = rows_scratch(desc);
+    return quant_tiles_can_run(desc) && is_worthwhile(device, desc) &&
+           (desc.weight.dtype == MOE_E2M1 || has_scale_for_each_box(desc)) &&
            takes_epilogue(desc) && rows_accept(desc);
 }
 

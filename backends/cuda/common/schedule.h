@@ -4,13 +4,13 @@
  * above the other and share their columns, which are then loaded once for both. Where an expert has
  * an odd number of tile rows, the last one's tiles are paired side by side instead. Turns run down
  * bands of about eight pairs before moving across, so the blocks at work share both operands in L2,
- * and go to the clusters in rotation. */
-#ifndef MOE_SM90_SCHEDULE_H
-#define MOE_SM90_SCHEDULE_H
+ * and the clusters claim them in that order. */
+#ifndef MOE_CUDA_COMMON_SCHEDULE_H
+#define MOE_CUDA_COMMON_SCHEDULE_H
 
 #include "backends/gpu/support/row_map.h"
 
-namespace moe::sm90
+namespace moe::pairs
 {
 
 constexpr int cluster_size = 2;
@@ -85,5 +85,5 @@ struct ExpertWalk {
     }
 };
 
-} // namespace moe::sm90
+} // namespace moe::pairs
 #endif

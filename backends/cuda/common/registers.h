@@ -1,0 +1,30 @@
+/* Telling NVIDIA's compiler what to hold in registers. */
+#ifndef MOE_CUDA_COMMON_REGISTERS_H
+#define MOE_CUDA_COMMON_REGISTERS_H
+
+#include "backends/gpu/support/types.h"
+
+namespace moe
+{
+
+/* The same value, in a form that the compiler knows the whole warp shares. It then takes no lane's
+ * register. */
+__device__ inline int uniform(int value)
+{
+    return port::shuffle(value, 0);
+}
+
+/* Has an address computed here and kept, rather than worked out again where it is used. */
+template <typename T>
+__device__ inline void keep(const T *&address)
+{
+    asm volatile("" : "+l"(address));
+}
+
+__device__ inline void keep(uint32_t &value)
+{
+    asm volatile("" : "+r"(value));
+}
+
+} // namespace moe
+#endif
