@@ -11,26 +11,32 @@ import transformers
 
 import libmoe
 
-from . import experts, layer, quantised, routing
+from . import experts, layer, quantised, routing, serving, sharing
 from .report import draw_chart, markdown
 from .timing import Row
 from .workload import MODELS
 
 TWO_MODELS = ["qwen3-30b", "gpt-oss-20b"]
+SERVED = [*TWO_MODELS, "deepseek-v3-tp8"]
+TRAINED = [name for name in MODELS if not name.endswith("tp8")]
 
 # Each table, and the models that it has by default. Short calls come before long ones have lowered
 # the card's clock.
 TABLES = {
     "decode": (experts.decode, TWO_MODELS),
     "routing": (routing.routing, [""]),
+    "serve": (serving.serve, SERVED),
+    "nearby": (serving.nearby, SERVED),
     "quantised": (quantised.quantised, TWO_MODELS),
-    "train": (experts.train, list(MODELS)),
-    "forward": (experts.forward, list(MODELS)),
-    "memory": (experts.memory, list(MODELS)),
+    "train": (experts.train, TRAINED),
+    "forward": (experts.forward, TRAINED),
+    "memory": (experts.memory, TRAINED),
     "variants": (experts.variants, ["gpt-oss-test", *TWO_MODELS, "fine-7b"]),
     "sweep": (experts.sweep, ["qwen3-30b"]),
     "layer": (layer.layer, ["gpt-oss-test"]),
+    "shared": (sharing.shared, TWO_MODELS),
 }
+ON_REQUEST = {"shared"}
 
 
 def parse() -> argparse.Namespace:
@@ -41,13 +47,13 @@ def parse() -> argparse.Namespace:
         epilog="\n".join(f"  {name:10}{table.__doc__}" for name, (table, _) in TABLES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("tables", nargs="*", metavar="TABLE", help="by default, all of those below")
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help="by default, all but `shared`")
     parser.add_argument("--model", action="append", choices=MODELS, help="may be repeated")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     parser.add_argument("--chart", help="draw the train table into this SVG file")
     options = parser.parse_args()
-    options.tables = options.tables or list(TABLES)
+    options.tables = options.tables or [name for name in TABLES if name not in ON_REQUEST]
     if unknown := set(options.tables) - set(TABLES):
         parser.error(f"there is no table {unknown.pop()}")
     if options.chart and "train" not in options.tables:

@@ -29,10 +29,10 @@ def mxfp4(
 
 def fp8(experts: int, outputs: int, inputs: int) -> tuple[libmoe.Fp8, Tensor]:
     codes = normal(experts, outputs, inputs, scale=64).detach().to(torch.float8_e4m3fn)
-    scales = torch.rand(experts, outputs // 128, inputs // 128, device="cuda") + 0.5
+    scales = torch.rand(experts, -(-outputs // 128), -(-inputs // 128), device="cuda") + 0.5
     scales *= inputs**-0.5 / 64
-    values = codes.float().view(experts, -1, 128, inputs // 128, 128) * scales[:, :, None, :, None]
-    return libmoe.Fp8(codes, scales), values.view_as(codes).bfloat16()
+    spread = scales.repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :outputs, :inputs]
+    return libmoe.Fp8(codes, scales), (codes.float() * spread).bfloat16()
 
 
 def quantised(name: str, compiles: bool) -> Iterator[Row]:

@@ -25,24 +25,26 @@ def in_turns(jobs: Mapping[str, Job]) -> dict[str, float]:
             job()
             end.record()
             spans[name].append((start, end))
-    torch.cuda.synchronize()
+    torch.cuda.current_stream().synchronize()
     return {
         name: statistics.median(start.elapsed_time(end) for start, end in pairs[WARM_UP:])
         for name, pairs in spans.items()
     }
 
 
-def replayed(jobs: Mapping[str, Callable[[int], object]]) -> dict[str, float]:
-    """Each job's time in µs, from a graph of job(0) to job(ROUTINGS - 1)."""
+def replayed(
+    jobs: Mapping[str, Callable[[int], object]], routings: int = ROUTINGS
+) -> dict[str, float]:
+    """Each job's time in µs, from a graph of job(0) to job(routings - 1)."""
     graphs = {}
     for name, job in jobs.items():
         job(0)
         graphs[name] = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graphs[name]):
-            for routing in range(ROUTINGS):
+            for routing in range(routings):
                 job(routing)
     times = in_turns({name: graph.replay for name, graph in graphs.items()})
-    return {name: 1000 * ms / ROUTINGS for name, ms in times.items()}
+    return {name: 1000 * ms / routings for name, ms in times.items()}
 
 
 def on_the_host(jobs: Mapping[str, Job], calls: int = 500) -> dict[str, float]:

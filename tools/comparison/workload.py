@@ -33,6 +33,7 @@ MODELS = {
     "mixtral": Shape(8192, 4096, 14336, 8, 2),
     "fine-7b": Shape(24576, 1536, 256, 128, 8),
     "deepseek-v3-ep8": Shape(8192, 7168, 2048, 32, 8),
+    "deepseek-v3-tp8": Shape(8192, 7168, 256, 256, 8),
 }
 
 

@@ -1,0 +1,91 @@
+"""Forward passes from a CUDA graph, at every batch size and in each precision."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+import libmoe
+
+from .experts import COPY_BYTES_PER_US
+from .quantised import fp8, mxfp4
+from .timing import ROUTINGS, Row, error_of, replayed, require_close
+from .workload import MODELS, Shape, draw_routing, normal
+
+TOKENS = (1, 4, 16, 32, 64, 128, 256, 1024, 4096, 8192)
+BYTES = {"bf16": 2, "FP8": 1, "MXFP4": 17 / 32}  # of a weight
+Weight = Tensor | libmoe.Fp8 | libmoe.Mxfp4
+
+
+def draw_weights(label: str, shape: Shape) -> tuple[tuple[Weight, ...], tuple[Tensor, ...]]:
+    """Both projections in that format, and their values in bf16."""
+    _, hidden, width, experts, _ = shape
+    sizes = (experts, 2 * width, hidden), (experts, hidden, width)
+    if label == "bf16":
+        plain = tuple(normal(*size, scale=size[2] ** -0.5) for size in sizes)
+        return plain, plain
+    first, second = ((fp8 if label == "FP8" else mxfp4)(*size) for size in sizes)
+    return (first[0], second[0]), (first[1], second[1])
+
+
+def time_batch(
+    label: str, shape: Shape, weights: tuple[Weight, ...], values: tuple[Tensor, ...], hot: bool
+) -> dict[str, float]:
+    """The time in µs, with FP8 arithmetic too where that applies, and the floor."""
+    x = normal(shape.tokens, shape.hidden)
+    count = ROUTINGS if shape.tokens <= 256 else 2  # a large batch uses every expert
+    routings = [draw_routing(shape, hot) for _ in range(count)]
+
+    def run(stored: tuple[Weight, ...], in_fp8: bool, routing: int) -> Tensor:
+        libmoe.set_fp8_arithmetic(in_fp8)
+        y = libmoe.experts(x, *routings[routing], stored[0], stored[1])
+        libmoe.set_fp8_arithmetic(False)
+        return y
+
+    libmoe.set_batch_invariant(True)  # so that another kernel gives the expected result
+    expected = run(values, False, 0)
+    libmoe.set_batch_invariant(False)
+    jobs = {label: partial(run, weights, False)}
+    require_close(f"{label} at {shape}", [jobs[label](0)], [expected])
+    if label == "FP8":
+        jobs["FP8 arithmetic"] = partial(run, weights, True)
+        if not (error := error_of(jobs["FP8 arithmetic"](0), expected)) < 6e-2:
+            raise SystemExit(f"FP8 arithmetic at {shape}: the result is off by {error:.1e}")
+    used = sum(len(ids.unique()) for ids, _ in routings) / count
+    read = used * 3 * shape.hidden * shape.intermediate * BYTES[label]
+    return {**replayed(jobs, count), f"{label} floor": read / COPY_BYTES_PER_US}
+
+
+@torch.no_grad()
+def serve(name: str, compiles: bool) -> Iterator[Row]:
+    """Forward from a graph with the ids given, µs, by the number of tokens"""
+    for label in BYTES:
+        weights = draw_weights(label, MODELS[name])
+        times = {
+            str(tokens): time_batch(label, MODELS[name]._replace(tokens=tokens), *weights, False)
+            for tokens in TOKENS
+        }
+        for way in times["1"]:
+            yield {"weights": way, **{tokens: cell[way] for tokens, cell in times.items()}}
+
+
+@torch.no_grad()
+def nearby(name: str, compiles: bool) -> Iterator[Row]:
+    """Time ÷ floor with a hot expert or other widths, over the same for the model as it is"""
+    usual = MODELS[name]
+    shapes = {"usual": usual, "one hot expert": usual}
+    for step in -64, 64:
+        shapes[f"H and I {step:+}"] = usual._replace(
+            hidden=usual.hidden + step, intermediate=usual.intermediate + step
+        )
+    for label in BYTES:
+        ratios: dict[str, dict[str, float]] = {}
+        for way, shape in shapes.items():
+            weights, ratios[way] = draw_weights(label, shape), {}
+            for tokens in 4, 16, 64, 256:
+                cell = time_batch(label, shape._replace(tokens=tokens), *weights, "hot" in way)
+                ratios[way][str(tokens)] = cell[label] / cell[f"{label} floor"]
+        base = ratios.pop("usual")
+        for way, row in ratios.items():
+            yield {"weights": label, "with": way, **{key: row[key] / base[key] for key in row}}
