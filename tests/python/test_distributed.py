@@ -115,11 +115,11 @@ def refused_wrappers():
 
 def ways_to_save(folder):
     staging = StagingOptions(False, False, False, False)
-    yield partial(dcp.save, checkpoint_id=folder)
     yield lambda state: dcp.save(
         {name: tensor.double() for name, tensor in copy.deepcopy(state).items()},
         checkpoint_id=folder,
     )
+    yield partial(dcp.save, checkpoint_id=folder)
     if dist.get_backend() == "gloo":  # which an asynchronous save needs
         yield lambda state: dcp.async_save(
             state, storage_writer=dcp.FileSystemWriter(folder)

@@ -1,5 +1,6 @@
 """Forward passes from a CUDA graph, at every batch size and in each precision."""
 
+import time
 from collections.abc import Iterator
 from functools import partial
 
@@ -27,6 +28,12 @@ def draw_weights(label: str, shape: Shape) -> tuple[tuple[Weight, ...], tuple[Te
         return plain, plain
     first, second = ((fp8 if label == "FP8" else mxfp4)(*size) for size in sizes)
     return (first[0], second[0]), (first[1], second[1])
+
+
+def cool_down() -> None:
+    """Long calls lower the card's clock, which would slow the short ones that follow."""
+    torch.cuda.synchronize()
+    time.sleep(0.5)
 
 
 def time_batch(
@@ -62,6 +69,7 @@ def serve(name: str, compiles: bool) -> Iterator[Row]:
     """Forward from a graph with the ids given, µs, by the number of tokens"""
     for label in BYTES:
         weights = draw_weights(label, MODELS[name])
+        cool_down()
         times = {
             str(tokens): time_batch(label, MODELS[name]._replace(tokens=tokens), *weights, False)
             for tokens in TOKENS
@@ -83,6 +91,7 @@ def nearby(name: str, compiles: bool) -> Iterator[Row]:
         ratios: dict[str, dict[str, float]] = {}
         for way, shape in shapes.items():
             weights, ratios[way] = draw_weights(label, shape), {}
+            cool_down()
             for tokens in 4, 16, 64, 256:
                 cell = time_batch(label, shape._replace(tokens=tokens), *weights, "hot" in way)
                 ratios[way][str(tokens)] = cell[label] / cell[f"{label} floor"]

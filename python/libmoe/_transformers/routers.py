@@ -107,9 +107,8 @@ def _minimax_m3(router: Any, hidden_states: Tensor) -> Routed:
 
 
 def _gemma4(router: Any, hidden_states: Tensor) -> Routed:
-    x = router.norm(hidden_states) * router.scale * router.scalar_root_size
     with invariant_linears():
-        logits = router.proj(x)
+        logits = router.proj(router.norm(hidden_states) * router.scale * router.scalar_root_size)
     weights, ids = choose(logits, router.config.top_k_experts)
     return logits.softmax(-1, torch.float32), weights * router.per_expert_scale[ids], ids
 
