@@ -123,8 +123,11 @@ struct Product {
     __device__ void multiply(int steps, int lines, bool exact) const
     {
         float sums[tile / 2] = {};
-        if (warpgroup >= 0 && warpgroup * box < lines)
-            add_steps<!a_along_depth, !b_along_depth>(steps, exact, sums);
+        /* Only the reduction has A across the depth, and only its sums can be very long. */
+        if (warpgroup >= 0 && warpgroup * box < lines && a_along_depth)
+            add_steps<false, !b_along_depth>(0, steps, exact, sums);
+        else if (warpgroup >= 0 && warpgroup * box < lines)
+            add_runs<true, !b_along_depth>(steps, exact, sums);
         else if (warpgroup >= 0)
             skip_steps(steps);
         __syncthreads(); /* the panels are about to be overwritten */
@@ -186,12 +189,11 @@ struct Product {
     }
 
     template <bool a_transposed, bool b_transposed>
-    __device__ void add_steps(int steps, bool exact, float (&sums)[tile / 2]) const
+    __device__ void add_steps(int first, int end, bool exact, float (&sums)[tile / 2]) const
     {
         float part[tile / 2] = {};
-        TileTotals<float, tile / 2> totals;
 #pragma unroll 1
-        for (int step = 0; step < steps; step++) {
+        for (int step = first; step < end; step++) {
             wait_until_full(step);
             publish_shared(); /* here, as in the loader it would wait for the loads in flight */
             pin(part);
@@ -205,9 +207,19 @@ struct Product {
 #pragma unroll
             for (int i = 0; i < tile / 2; i++)
                 sums[i] += part[i];
-            const bool is_last = step == steps - 1;
-            if (is_last ? step >= MOE_RUN_TERMS : (step + 1) % MOE_RUN_TERMS == 0)
-                totals.carry(sums, step < MOE_RUN_TERMS, is_last);
+        }
+    }
+
+    template <bool a_transposed, bool b_transposed>
+    __device__ void add_runs(int steps, bool exact, float (&sums)[tile / 2]) const
+    {
+        TileTotals<float, tile / 2> totals;
+#pragma unroll 1
+        for (int first = 0; first < steps; first += MOE_RUN_TERMS) {
+            const int end = lesser(first + MOE_RUN_TERMS, steps);
+            add_steps<a_transposed, b_transposed>(first, end, exact, sums);
+            if (steps > MOE_RUN_TERMS)
+                totals.carry(sums, first / MOE_RUN_TERMS, end == steps);
         }
     }
 

@@ -91,7 +91,7 @@ struct FmaTile {
             whole_steps(shared, begin, whole_end, a, b);
             any_steps(shared, whole_end, end, a, b);
             if (depth > run_depth)
-                totals.carry(reinterpret_cast<R *>(sums), begin == 0, end == depth);
+                totals.carry(reinterpret_cast<R *>(sums), begin / run_depth, end == depth);
             begin = end;
         }
     }

@@ -21,28 +21,32 @@ struct LongChunkSum {
     }
 };
 
-/* The totals behind a GEMM tile's sums. A rolled loop keeps them out of the registers. */
+/* The totals behind a GEMM tile's sums. They change sides with every run: an index that the
+ * compiler cannot know keeps them in memory, and out of the main loop's registers. */
 template <typename R, int Count>
 struct TileTotals {
-    R totals[Count];
+    struct alignas(16) Group {
+        R at[16];
+    };
+    static_assert(Count % 16 == 0);
+    Group totals[2][Count / 16];
 
     /* After the last run, `sums` holds the totals. */
-    __device__ void carry(R *sums, bool is_first, bool is_last)
+    __device__ void carry(R *sums, int run, bool is_last)
     {
-        R latest[Count];
 #pragma unroll
-        for (int i = 0; i < Count; i++)
-            latest[i] = sums[i];
-#pragma unroll 1
-        for (int i = 0; i < Count; i++) {
-            R total = is_first ? 0 : totals[i];
-            const R lost = moe_carry(&total, latest[i]);
-            totals[i] = total;
-            latest[i] = is_last ? total : lost;
+        for (int g = 0; g < Count / 16; g++, sums += 16) {
+            Group group = {};
+            if (run > 0)
+                group = totals[run & 1][g];
+#pragma unroll
+            for (int i = 0; i < 16; i++) {
+                const R lost = moe_carry(&group.at[i], sums[i]);
+                sums[i] = is_last ? group.at[i] : lost;
+            }
+            if (!is_last)
+                totals[~run & 1][g] = group;
         }
-#pragma unroll
-        for (int i = 0; i < Count; i++)
-            sums[i] = latest[i];
     }
 };
 
