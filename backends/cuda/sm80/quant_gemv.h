@@ -1,5 +1,5 @@
 /* Decoding with quantised weights on mma.sync: weights on its wide side and up to 8 rows on its
- * narrow one. Codes go from global memory to registers and are decoded there.
+ * narrow one. Codes go from global memory to registers and are dequantised there.
  *
  * A tile is 32 lines, and its warps take turns along the depth. In a *step*,
  * each of a quad's four lanes takes a 16-byte pack of the same lines. The order of a sum's terms is

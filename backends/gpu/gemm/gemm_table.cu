@@ -94,7 +94,7 @@ bool port_takes_simpler(const Device &device, const moe_row_gemm_desc &desc)
 }
 
 /* An adapter's addend may cost a GEMM its best kernel, which would take it without the epilogue. */
-bool is_better_split(const Device &device, const moe_row_gemm_desc &desc)
+bool is_better_unfused(const Device &device, const moe_row_gemm_desc &desc)
 {
     if (!(desc.head.extras & MOE_EXTRA_ADDEND) || !(desc.head.extras & epilogue_extras))
         return false;
@@ -128,7 +128,7 @@ bool query_row_gemm(const Device &device, const moe_row_gemm_desc &desc, moe_ans
 {
     if (desc.head.extras & MOE_EXTRA_FP8) /* which has no portable kernel, and needs none */
         return ask_port(port_row_gemms(), device, desc, answer);
-    if (is_better_split(device, desc) ||
+    if (is_better_unfused(device, desc) ||
         (!ask_port(port_row_gemms(), device, desc, answer) && port_takes_simpler(device, desc)))
         return false;
     /* The portable decoding kernel can stand in for a port's at any number of rows. */

@@ -2,7 +2,7 @@
  *
  * A box of codes fills at most the first half of a stage's box, under a swizzle as wide as its
  * lines. The loading warp that sends for it adds its scales: one under FP8, and under MXFP4 one for
- * each line and *block* of 32 codes. A multiplying warp decodes 32 of a tile's columns into its
+ * each line and *block* of 32 codes. A multiplying warp dequantises 32 of a tile's columns into its
  * registers, as two of wgmma's A operands, with the bits that the widening kernel would give.
  * Forward, a line is a column of the product. On the way back it is a step of the depth, and the
  * weight is `transposed`.

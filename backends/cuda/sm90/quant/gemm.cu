@@ -1,6 +1,6 @@
 /* The row GEMM for quantised weights on wgmma. Its tiles, loader and epilogues are row_gemm.cu's,
- * but the product is transposed: only A can come from registers, so the decoded weights are A, and
- * the tile's rows are B. Each multiplying warpgroup has half of the columns, for all the rows.
+ * but the product is transposed: only A can come from registers, so the dequantised weights are A,
+ * and the tile's rows are B. Each multiplying warpgroup has half of the columns, for all the rows.
  *
  * A finished tile is rounded and transposed back on its way to shared memory, where it takes the
  * second half of each box. Each warp then finds its 16 rows there, during the next tile's steps. */
@@ -42,7 +42,7 @@ __device__ inline void start_block(float (&sums)[tile_sums], const Fragments &we
     commit_products();
 }
 
-/* One block is decoded while the one before it is multiplied. */
+/* One block is dequantised while the one before it is multiplied. */
 template <int rows, typename T, typename Decoder, typename Between>
 __device__ inline void run_quant_steps(float (&sums)[tile_sums], Reader &ring,
                                        const Decoder &decoder, const Work &work, Between between)
