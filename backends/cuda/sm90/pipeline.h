@@ -119,20 +119,23 @@ struct Ring {
     }
 };
 
-/* A multiplying warp's position. Its first two lanes tell one block each when it is done. */
+/* A multiplying warp's position. Its first lane tells both blocks when it is done. */
 struct Reader : Ring {
-    uint32_t first_empty = 0; /* in the other lanes */
+    uint32_t other_empty = 0; /* in the other lanes */
 
     __device__ Reader()
     {
-        if (threadIdx.x % 32 < cluster_size)
-            first_empty = address_in_block(empty(), threadIdx.x % cluster_size);
-        keep(first_empty);
+        if (threadIdx.x % 32 == 0)
+            other_empty = address_in_block(empty(), (blockIdx.x + 1) % cluster_size);
+        keep(other_empty);
     }
 
     __device__ void release_previous() const
     {
-        barrier_arrive_at(first_empty + (step - 1) % stages * sizeof(uint64_t), first_empty != 0);
+        const uint32_t place = (step - 1) % stages * sizeof(uint64_t);
+        __syncwarp(); /* orders the other lanes' reads of the stage before its release */
+        barrier_arrive_at_both(base + offsetof(Shared, empty) + place, other_empty + place,
+                               other_empty != 0);
     }
 };
 

@@ -111,12 +111,13 @@ __device__ inline uint32_t address_in_block(uint32_t address, int rank)
     return mapped;
 }
 
-/* Arrives at a barrier anywhere in the cluster, if `really`. */
-__device__ inline void barrier_arrive_at(uint32_t barrier, bool really)
+/* Arrives at a barrier of this block and at one anywhere in the cluster, if `really`. */
+__device__ inline void barrier_arrive_at_both(uint32_t own, uint32_t other, bool really)
 {
-    asm volatile("{ .reg .pred p; setp.ne.u32 p, %1, 0;\n"
-                 "@p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::"r"(barrier),
-                 "r"(int(really))
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %2, 0;\n"
+                 "@p mbarrier.arrive.shared::cluster.b64 _, [%1];\n"
+                 "@p mbarrier.arrive.shared::cta.b64 _, [%0]; }" ::"r"(own),
+                 "r"(other), "r"(int(really))
                  : "memory");
 }
 
