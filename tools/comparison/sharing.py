@@ -51,12 +51,18 @@ def shared(name: str, compiles: bool) -> Iterator[Row]:
         require_close(name, [gate_up, down], expected[3:])
         return job
 
+    def is_unchanged() -> bool:
+        return all(map(torch.equal, step(), expected))
+
+    # A kernel's first use loads it, which may wait for the sleeping blocks.
+    if not is_unchanged():
+        raise SystemExit(f"{name}: a second step gave other bits")
     row: Row = {}
     for count in 4, 16:
         alone = in_turns({"step": step})["step"]
         with holding(count):
             row[f"{count} multiprocessors held"] = in_turns({"step": step})["step"] / alone
-            if not all(map(torch.equal, step(), expected)):
+            if not is_unchanged():
                 raise SystemExit(f"{name}: a shared card changed the result")
     sums = {"into bf16": accumulating(torch.bfloat16), "into fp32": accumulating(torch.float32)}
     times = in_turns({"step": step, **sums})
