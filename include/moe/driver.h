@@ -13,8 +13,8 @@
  *    else fp32. Operands marked "any float" are fp32, 16-bit, or fp64 where real is.
  *
  * What a driver promises:
- *  - It computes in the real type and rounds once. The same descriptor at the same alignment gives
- *    the same bits, whichever optional outputs are asked for.
+ *  - It computes in the real type and rounds once, or twice if it adds to a bf16 output. The same
+ *    descriptor at the same alignment gives the same bits, whatever optional outputs are asked for.
  *  - It writes only what the descriptor says, reads no row that does not exist, and does not wait.
  *  - A descriptor that `query` accepts runs at any address, in the scratch that it asked for. That
  *    scratch never shrinks as the number of tokens or rows grows. */
