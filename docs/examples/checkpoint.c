@@ -112,8 +112,10 @@ static moe_projection quantised(moe_tensor weight)
     float *scales = allocate(groups * (int64_t)sizeof(float));
     for (int64_t g = 0; g < groups; g++) {
         const uint16_t *values = (const uint16_t *)weight.memory + g * GROUP;
-        for (int i = 0; i < GROUP; i++)
-            scales[g] = fmaxf(scales[g], fabsf(from_bf16(values[i])) / 127);
+        for (int i = 0; i < GROUP; i++) {
+            const float needed = fabsf(from_bf16(values[i])) / 127;
+            scales[g] = needed > scales[g] ? needed : scales[g];
+        }
         for (int i = 0; i < GROUP && scales[g] > 0; i++)
             codes[g * GROUP + i] = (int8_t)lrintf(from_bf16(values[i]) / scales[g]);
     }
