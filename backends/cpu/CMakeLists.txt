@@ -1,10 +1,12 @@
 # The CPU driver, linked into the library. Each file in tiers/ compiles the kernels for one
 # instruction set.
 add_library(moe_cpu OBJECT
-  device.c driver.c pages.c team.c bookkeeping.c tiers/portable.c tiers/portable_f64.c
+  device.c driver.c pages.c pool.c team.c threads.c bookkeeping.c
+  tiers/portable.c tiers/portable_f64.c
   ${PROJECT_SOURCE_DIR}/core/host/plan.c ${PROJECT_SOURCE_DIR}/core/host/tables.c)
 moe_target_defaults(moe_cpu)
 target_compile_definitions(moe_cpu PRIVATE _DEFAULT_SOURCE)
+set_property(SOURCE threads.c APPEND PROPERTY COMPILE_DEFINITIONS _GNU_SOURCE)
 # None of these changes a value. The kernels fuse multiplies and adds only where they say so, which
 # gives a loop's vector body and its scalar tail the same bits; the rest lets branches vectorise.
 target_compile_options(moe_cpu PRIVATE -ffp-contract=off -fno-trapping-math -fno-math-errno)
@@ -38,6 +40,4 @@ endif()
 find_package(OpenMP COMPONENTS C)
 if(OpenMP_C_FOUND)
   target_link_libraries(moe_cpu PRIVATE OpenMP::OpenMP_C)
-else()
-  message(STATUS "OpenMP was not found: the CPU driver will use one thread")
 endif()

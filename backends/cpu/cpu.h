@@ -25,6 +25,7 @@ typedef struct cpu_kernels {
 typedef struct cpu_device {
     const cpu_kernels *kernels[12]; /* best first, ending in null */
     cpu_buffers buffers;
+    cpu_threads threads;
 } cpu_device;
 
 extern const cpu_kernels moe_cpu_amx;

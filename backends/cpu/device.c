@@ -107,7 +107,7 @@ moe_status moe_cpu_describe(void *native_context, int32_t index, moe_device_info
     info->memory_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
     info->dtypes = moe_cpu_portable.storage | moe_cpu_portable_f64.storage;
     info->is_gpu = 0;
-    info->compute_units = moe_cpu_threads(0);
+    info->compute_units = moe_cpu_threads(NULL);
     info->warp_width = 0;
     read_name(info->name, sizeof info->name);
     size_t used = 0;
@@ -138,12 +138,14 @@ moe_status moe_cpu_open(const moe_open_args *args, void **device, moe_message *w
             *next++ = tier->kernels;
     next[0] = &moe_cpu_portable_f64;
     next[1] = &moe_cpu_bookkeeping;
+    moe_cpu_threads_open(&cpu->threads);
     *device = cpu;
     return MOE_OK;
 }
 
 void moe_cpu_close(void *device)
 {
+    moe_cpu_threads_close(&((cpu_device *)device)->threads);
     moe_cpu_free_buffers(&((cpu_device *)device)->buffers);
     free(device);
 }

@@ -1,8 +1,9 @@
-/* The CPU driver's threads. Tasks are claimed dynamically, so a result must never depend on which
- * thread ran a task, nor on how many there are. */
+/* How a kernel's threads share its work. Tasks are claimed dynamically, so a result must never
+ * depend on which thread ran a task, nor on how many there are. */
 #ifndef MOE_CPU_TEAM_H
 #define MOE_CPU_TEAM_H
 
+#include "backends/cpu/threads.h"
 #include "core/host/plan.h"
 #include "core/host/row_map.h"
 
@@ -10,14 +11,13 @@
 
 enum {
     CPU_BUFFER_BYTES = 4 << 20,
-    CPU_SPARE_BUFFERS = 512,
     CPU_TASK_ELEMENTS = 32768 /* about how much memory-bound work repays a task */
 };
 
 /* Buffers that no thread is using. Taking and returning one needs no lock, so `fork` is harmless.
  */
 typedef struct cpu_buffers {
-    _Atomic(void *) spare[CPU_SPARE_BUFFERS];
+    _Atomic(void *) spare[CPU_MOST_THREADS];
 } cpu_buffers;
 
 typedef struct cpu_worker {
@@ -56,9 +56,6 @@ static inline int64_t cpu_grain(int64_t elements)
 }
 
 typedef void cpu_work(const void *job, const cpu_worker *worker);
-
-/* The threads that a launch asking for `wanted` gets; zero asks for OpenMP's count. */
-int32_t moe_cpu_threads(int32_t wanted);
 
 /* Calls `work` once on each thread, to claim tasks until none is left. */
 moe_status moe_cpu_run(const moe_launch *launch, int64_t tasks, cpu_work *work, const void *job);

@@ -63,8 +63,14 @@ void moe_call_launch(moe_call *call, const char *step, moe_op op, moe_desc *desc
 
     moe_message why;
     why.text[0] = '\0';
-    moe_launch launch = {device->state, context->stream,  scratch, &why,
-                         answer.kernel, context->threads, 0};
+    moe_launch launch = {.device = device->state,
+                         .stream = context->stream,
+                         .scratch = scratch,
+                         .why = &why,
+                         .kernel = answer.kernel,
+                         .threads = context->threads,
+                         .run_threads = context->run_threads,
+                         .run_threads_user = context->run_threads_user};
     const moe_status status = is_taken ? moe_op_run(&device->driver, op, &launch, desc)
                                        : moe_stage_on_host(device, op, &launch, desc);
     if (device->log)

@@ -112,7 +112,9 @@ static moe_status run_on_host(const moe_device *host, moe_op op, const moe_launc
                          .scratch = {.bytes = answer.scratch_bytes},
                          .why = outer->why,
                          .kernel = answer.kernel,
-                         .threads = outer->threads};
+                         .threads = outer->threads,
+                         .run_threads = outer->run_threads,
+                         .run_threads_user = outer->run_threads_user};
     moe_status status = MOE_OK;
     if (answer.scratch_bytes > 0)
         status = host->driver.allocate(host->state, answer.scratch_bytes, &launch.scratch.memory,

@@ -121,6 +121,11 @@ enum {
     MOE_ALLOW_FP8 = 4
 };
 
+/* Lends a CPU kernel the caller's own threads. It must call `work(job)` at least once, and return
+ * when every such call has. Up to `threads` calls at once share the work; the calls never wait for
+ * each other, so a pool may use only the threads that are free. */
+typedef void moe_run_threads(void *user, int32_t threads, void (*work)(void *job), void *job);
+
 typedef struct moe_context {
     uint64_t size;
     moe_device *device;
@@ -130,10 +135,12 @@ typedef struct moe_context {
      * then be null. A forward call's answer holds with and without `saved`. */
     moe_sizes *measure;
     uint32_t flags;
-    int32_t threads; /* on the CPU; default: OpenMP's count */
+    int32_t threads; /* on the CPU; default: OpenMP's count, or without it the processors' */
     /* If set, called after each kernel is enqueued, with the step it serves and its name. */
     void (*trace)(void *user, const char *step, const char *kernel);
     void *trace_user;
+    moe_run_threads *run_threads; /* if set, the library starts no thread of its own */
+    void *run_threads_user;
 } moe_context;
 
 #ifdef __cplusplus

@@ -447,6 +447,8 @@ typedef struct moe_launch {
     const char *kernel; /* query's answer; a driver that takes another kernel puts its name here */
     int32_t threads;    /* the context's */
     int32_t reserved;
+    moe_run_threads *run_threads; /* likewise; for the built-in CPU driver, as 0.1.0 lacks both */
+    void *run_threads_user;
 } moe_launch;
 
 typedef struct moe_open_args {

@@ -32,6 +32,14 @@ file(CONFIGURE OUTPUT leaks.txt CONTENT "leak:libomp.so\n")
 set_tests_properties(core.threads PROPERTIES
   ENVIRONMENT LSAN_OPTIONS=suppressions=${CMAKE_CURRENT_BINARY_DIR}/leaks.txt)
 
+# These two take the place of the static library's own, which were compiled with OpenMP.
+add_executable(pool_test threads_test.c
+  ${PROJECT_SOURCE_DIR}/backends/cpu/pool.c ${PROJECT_SOURCE_DIR}/backends/cpu/threads.c)
+moe_target_defaults(pool_test)
+target_compile_definitions(pool_test PRIVATE _GNU_SOURCE)
+target_link_libraries(pool_test PRIVATE core_calls moe_static Threads::Threads)
+add_test(NAME core.pool COMMAND pool_test)
+
 add_library(core_faults STATIC faults.c runtime_failures.c)
 moe_target_defaults(core_faults)
 target_link_libraries(core_faults PUBLIC core_calls moe_static)

@@ -1,11 +1,14 @@
-/* On the CPU, a layer gives the same bits on any number of threads, beside other callers, inside a
- * parallel region and after a fork. */
+/* On the CPU, a layer gives the same bits on any number of threads, on the caller's own, beside
+ * other callers, inside a parallel region and after a fork. It is built with OpenMP and without. */
 #include "calls.h"
 
 #include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { T = 600, H = 136, I = 72, E = 5, K = 2, CALLERS = 3 };
@@ -18,6 +21,8 @@ typedef struct results {
 
 static results alone, others[CALLERS];
 static int64_t tokens = T;
+static moe_run_threads *run_threads;
+static int lent;
 
 static moe_status train(int32_t threads, results *out)
 {
@@ -43,7 +48,9 @@ static moe_status train(int32_t threads, results *out)
     enum { BYTES = 1 << 24 };
     char *memory = aligned_alloc(MOE_BUFFER_ALIGNMENT, (size_t)2 * BYTES);
     const moe_context context = {
-        sizeof context, the.context.device, NULL, {memory, 0, BYTES}, .threads = threads};
+        sizeof context,           the.context.device, NULL,
+        {memory, 0, BYTES},       .threads = threads, .run_threads = run_threads,
+        .run_threads_user = &lent};
     args.saved = (moe_buffer){memory, BYTES, BYTES};
     memset(out, 0xFF, sizeof *out);
     moe_status status = moe_layer_forward(&context, &args);
@@ -88,6 +95,51 @@ static void any_number_of_threads(void **state)
         assert_true(agrees(counts[i], &others[0]));
 }
 
+typedef struct loan {
+    void (*work)(void *job);
+    void *job;
+} loan;
+
+static void *work_on_loan(void *argument)
+{
+    const loan *own = argument;
+    own->work(own->job);
+    return NULL;
+}
+
+static void lend_new_threads(void *user, int32_t threads, void (*work)(void *job), void *job)
+{
+    loan own = {work, job};
+    pthread_t started[CALLERS];
+    assert_int_equal(threads, CALLERS);
+    for (int i = 0; i < CALLERS; i++)
+        assert_int_equal(pthread_create(&started[i], NULL, work_on_loan, &own), 0);
+    for (int i = 0; i < CALLERS; i++)
+        assert_int_equal(pthread_join(started[i], NULL), 0);
+    ++*(int *)user;
+}
+
+static void lend_only_this_thread(void *user, int32_t threads, void (*work)(void *job), void *job)
+{
+    (void)threads;
+    work(job);
+    ++*(int *)user;
+}
+
+static void on_the_callers_threads(void **state)
+{
+    (void)state;
+    moe_run_threads *const lenders[] = {lend_new_threads, lend_only_this_thread};
+    for (size_t i = 0; i < COUNT(lenders); i++) {
+        lent = 0;
+        run_threads = lenders[i];
+        const bool agreed = agrees(CALLERS, &others[0]);
+        run_threads = NULL;
+        assert_true(agreed);
+        assert_true(lent >= 6); /* the experts' GEMMs, at least */
+    }
+}
+
 static void *call_from_a_thread(void *out)
 {
     const moe_context broken = {.size = sizeof broken};
@@ -114,7 +166,9 @@ static void inside_a_parallel_region(void **state)
 {
     (void)state;
     bool agreed[CALLERS];
+#ifdef _OPENMP
 #pragma omp parallel for num_threads(CALLERS)
+#endif
     for (int i = 0; i < CALLERS; i++)
         agreed[i] = agrees(2, &others[i]);
     for (int i = 0; i < CALLERS; i++)
@@ -142,11 +196,61 @@ static void a_few_tokens_on_any_number_of_threads(void **state)
     any_number_of_threads(state);
 }
 
+#ifdef _OPENMP
+static atomic_int away_for; /* milliseconds */
+static atomic_bool is_away;
+
+static void go_away(int number)
+{
+    (void)number;
+    is_away = true;
+    while (away_for-- > 0)
+        nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    is_away = false;
+}
+
+/* Keeps a member of OpenMP's team in a signal handler, as a busy machine keeps it off its core. */
+static void send_away(pthread_t member, int milliseconds)
+{
+    away_for = milliseconds;
+    assert_int_equal(pthread_kill(member, SIGUSR1), 0);
+    while (!is_away)
+        sched_yield();
+}
+
+static void a_member_that_keeps_stalling_is_left_out(void **state)
+{
+    (void)state;
+    const pthread_t caller = pthread_self();
+    pthread_t member = caller;
+#pragma omp parallel num_threads(2)
+    if (!pthread_equal(pthread_self(), caller))
+        member = pthread_self();
+    assert_int_equal(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = go_away}, NULL), 0);
+    bool was_waited_for = true;
+    for (int call = 0; call < 6 && was_waited_for; call++) {
+        send_away(member, 300);
+        assert_true(agrees(2, &others[0]));
+        was_waited_for = !is_away;
+        for (away_for = 0; is_away;)
+            sched_yield();
+    }
+    assert_false(was_waited_for);
+}
+#endif
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(any_number_of_threads), cmocka_unit_test(several_callers_at_once),
-        cmocka_unit_test(inside_a_parallel_region), cmocka_unit_test(after_a_fork),
-        cmocka_unit_test(a_few_tokens_on_any_number_of_threads)};
+        cmocka_unit_test(any_number_of_threads),
+        cmocka_unit_test(on_the_callers_threads),
+        cmocka_unit_test(several_callers_at_once),
+        cmocka_unit_test(inside_a_parallel_region),
+        cmocka_unit_test(after_a_fork),
+        cmocka_unit_test(a_few_tokens_on_any_number_of_threads),
+#ifdef _OPENMP
+        cmocka_unit_test(a_member_that_keeps_stalling_is_left_out),
+#endif
+    };
     return cmocka_run_group_tests(tests, set_up, calls_close);
 }

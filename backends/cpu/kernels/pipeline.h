@@ -179,7 +179,7 @@ static void run_pipeline(const pipeline_stages *stages, const void *job, const c
 static int64_t share_columns(const moe_launch *launch, int64_t blocks, int64_t columns,
                              int64_t widest, int64_t unit)
 {
-    const int64_t threads = moe_cpu_threads(launch->threads);
+    const int64_t threads = moe_cpu_threads(launch);
     const int64_t wanted = threads > 1 ? moe_divide_up(4 * threads, blocks) : 1;
     const int64_t needed = moe_divide_up(columns, widest);
     return host_round_up(moe_divide_up(columns, wanted > needed ? wanted : needed), unit);
