@@ -7,6 +7,11 @@ add_library(moe_core OBJECT
   runtime/aliasing.c runtime/call.c runtime/check.c runtime/device.c runtime/error.c
   runtime/kernels.c runtime/launch.c runtime/memory.c runtime/passes.c runtime/registry.c runtime/settings.c
   runtime/slots.c runtime/staging.c runtime/structs.c runtime/text.c runtime/workspace.c)
+if(WIN32)
+  target_sources(moe_core PRIVATE runtime/module_windows.c)
+else()
+  target_sources(moe_core PRIVATE runtime/module_posix.c)
+endif()
 moe_target_defaults(moe_core)
 set_source_files_properties(runtime/error.c PROPERTIES
   COMPILE_DEFINITIONS MOE_VERSION_TEXT="${PROJECT_VERSION}")

@@ -1,7 +1,7 @@
 # The CPU driver, linked into the library. Each file in tiers/ compiles the kernels for one
 # instruction set.
 add_library(moe_cpu OBJECT
-  device.c driver.c pages.c pool.c team.c threads.c bookkeeping.c
+  device.c driver.c pages.c pool.c system.c team.c threads.c bookkeeping.c
   tiers/portable.c tiers/portable_f64.c
   ${PROJECT_SOURCE_DIR}/core/host/plan.c ${PROJECT_SOURCE_DIR}/core/host/tables.c)
 moe_target_defaults(moe_cpu)

@@ -2,11 +2,11 @@
 #include "backends/cpu/device.h"
 
 #include "backends/cpu/pages.h"
+#include "backends/cpu/system.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #ifdef MOE_CPU_AVX2
 #include <cpuid.h>
@@ -36,6 +36,7 @@ static int has_avx512_bf16(void)
 
 #ifdef MOE_CPU_AMX
 #include <sys/syscall.h>
+#include <unistd.h>
 
 /* Linux saves the tile registers only for a process that has asked it to. */
 static int has_amx(void)
@@ -84,32 +85,17 @@ moe_status moe_cpu_count(void *native_context, int32_t *devices, moe_message *wh
     return MOE_OK;
 }
 
-static void read_name(char *name, size_t size)
-{
-    (void)snprintf(name, size, "CPU");
-    FILE *file = fopen("/proc/cpuinfo", "re");
-    if (!file)
-        return;
-    for (char line[256]; fgets(line, sizeof line, file);) {
-        const char *value = strstr(line, ": ");
-        if (value && strncmp(line, "model name", strlen("model name")) == 0) {
-            (void)snprintf(name, size, "%.*s", (int)strcspn(value + 2, "\n"), value + 2);
-            break;
-        }
-    }
-    (void)fclose(file);
-}
-
 moe_status moe_cpu_describe(void *native_context, int32_t index, moe_device_info *info,
                             moe_message *why)
 {
     (void)native_context, (void)index, (void)why;
-    info->memory_bytes = (int64_t)sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    info->memory_bytes = moe_cpu_memory_bytes();
     info->dtypes = moe_cpu_portable.storage | moe_cpu_portable_f64.storage;
     info->is_gpu = 0;
     info->compute_units = moe_cpu_threads(NULL);
     info->warp_width = 0;
-    read_name(info->name, sizeof info->name);
+    (void)snprintf(info->name, sizeof info->name, "CPU");
+    moe_cpu_read_name(info->name, sizeof info->name);
     size_t used = 0;
     for (const struct tier *tier = tiers; tier < tiers_end; tier++)
         if (tier->usable())
@@ -163,7 +149,7 @@ moe_status moe_cpu_allocate(void *device, int64_t bytes, void **memory, moe_mess
 void moe_cpu_free(void *device, void *memory)
 {
     (void)device;
-    free(memory);
+    moe_cpu_free_pages(memory);
 }
 
 moe_status moe_cpu_upload(moe_launch *launch, void *memory, int64_t offset, const void *host,

@@ -3,6 +3,20 @@
 #include <moe/tensor.h>
 
 #include <stdlib.h>
+
+#ifdef _WIN32
+#include <malloc.h>
+
+void *moe_cpu_allocate_pages(int64_t bytes)
+{
+    return _aligned_malloc((size_t)bytes, MOE_BUFFER_ALIGNMENT);
+}
+
+void moe_cpu_free_pages(void *memory)
+{
+    _aligned_free(memory);
+}
+#else
 #include <sys/mman.h>
 
 void *moe_cpu_allocate_pages(int64_t bytes)
@@ -18,3 +32,9 @@ void *moe_cpu_allocate_pages(int64_t bytes)
 #endif
     return memory;
 }
+
+void moe_cpu_free_pages(void *memory)
+{
+    free(memory);
+}
+#endif

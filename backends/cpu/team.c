@@ -48,13 +48,13 @@ static void return_buffer(cpu_buffers *buffers, void *buffer)
     const int place = own_place();
     for (int i = 0; i < CPU_MOST_THREADS && buffer; i++)
         buffer = atomic_exchange(&buffers->spare[(place + i) % CPU_MOST_THREADS], buffer);
-    free(buffer);
+    moe_cpu_free_pages(buffer);
 }
 
 void moe_cpu_free_buffers(cpu_buffers *buffers)
 {
     for (int i = 0; i < CPU_MOST_THREADS; i++)
-        free(atomic_exchange(&buffers->spare[i], NULL));
+        moe_cpu_free_pages(atomic_exchange(&buffers->spare[i], NULL));
 }
 
 typedef struct run_state {

@@ -6,7 +6,9 @@
 
 #include <stdarg.h>
 
-#if defined(__GNUC__)
+#if defined(__MINGW32__) && !defined(__clang__) /* there "printf" means Microsoft's, from C89 */
+#define MOE_PRINTF(string, first) __attribute__((format(gnu_printf, string, first)))
+#elif defined(__GNUC__)
 #define MOE_PRINTF(string, first) __attribute__((format(printf, string, first)))
 #else
 #define MOE_PRINTF(string, first)

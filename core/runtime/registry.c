@@ -1,24 +1,17 @@
-/* The list of backends. A module is sought in MOE_DRIVER_PATH and then beside the library, never in
- * the working directory, and stays loaded for the life of the process. */
-#define _GNU_SOURCE /* NOLINT: dladdr */
+/* The list of backends. A module stays loaded for the life of the process. */
 #include "core/runtime/registry.h"
 
 #include "core/runtime/error.h"
+#include "core/runtime/module.h"
 #include "core/runtime/structs.h"
 
-#include <dirent.h>
-#include <dlfcn.h>
-#include <limits.h>
 #include <pthread.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { MOST_BACKENDS = 64 };
 
 static const char module_prefix[] = "libmoe_";
-static const char module_suffix[] = ".so";
 
 const char *const moe_own_backends[] = {"cuda", "hip", "corex", "opencl", "cpu", NULL};
 
@@ -31,18 +24,6 @@ typedef struct backend {
 static backend backends[MOST_BACKENDS];
 static int32_t backend_count;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static char library_folder[PATH_MAX];
-
-/* Runs at load time because the loader may hold a path relative to that moment's directory. */
-__attribute__((constructor)) static void find_library_folder(void)
-{
-    Dl_info info;
-    char *slash = NULL;
-    if (dladdr(module_prefix, &info) && info.dli_fname && strchr(info.dli_fname, '/') &&
-        realpath(info.dli_fname, library_folder))
-        slash = strrchr(library_folder, '/');
-    *(slash ? slash : library_folder) = '\0';
-}
 
 static bool is_valid_name(const char *name, size_t length)
 {
@@ -78,50 +59,16 @@ static void lock_backends(void)
     find_entry("cpu")->driver = &moe_driver_cpu_v1;
 }
 
-/* Steps through the folders to search. `*rest` starts as driver_path() and ends as NULL. */
-static bool next_folder(const char **rest, char folder[PATH_MAX])
+static void add_module(const char *file)
 {
-    if (!*rest)
-        return false;
-    const char *start = *rest + strspn(*rest, ":");
-    const size_t length = strcspn(start, ":");
-    *rest = length ? start + length : NULL;
-    if (length)
-        (void)snprintf(folder, PATH_MAX, "%.*s", (int)length, start);
-    else
-        memcpy(folder, library_folder, PATH_MAX);
-    return folder[0] != '\0';
-}
-
-static const char *driver_path(void)
-{
-    const char *path = getenv("MOE_DRIVER_PATH");
-    return path ? path : "";
-}
-
-static void add_modules_in(const char *folder)
-{
-    struct dirent **files = NULL;
-    const int count = scandir(folder, &files, NULL, alphasort);
-    for (int i = 0; i < count; i++) {
-        char *file = files[i]->d_name;
-        char *suffix = strrchr(file, '.');
-        char *name = file + strlen(module_prefix);
-        if (strncmp(file, module_prefix, strlen(module_prefix)) == 0 && suffix &&
-            strcmp(suffix, module_suffix) == 0 && is_valid_name(name, (size_t)(suffix - name))) {
-            *suffix = '\0';
-            add_entry(name);
-        }
-        free(files[i]);
-    }
-    free((void *)files);
-}
-
-static void add_modules(void)
-{
-    char folder[PATH_MAX];
-    for (const char *rest = driver_path(); next_folder(&rest, folder);)
-        add_modules_in(folder);
+    const char *suffix = strrchr(file, '.');
+    if (strncmp(file, module_prefix, strlen(module_prefix)) != 0 || !suffix ||
+        strcmp(suffix, moe_module_suffix) != 0)
+        return;
+    const char *start = file + strlen(module_prefix);
+    char name[MOE_NAME_BYTES] = {0};
+    if (is_valid_name(start, (size_t)(suffix - start)))
+        add_entry(memcpy(name, start, (size_t)(suffix - start)));
 }
 
 static bool has_required_slots(const moe_driver *d)
@@ -131,33 +78,22 @@ static bool has_required_slots(const moe_driver *d)
            d->synchronize && d->query && d->row_gemm && d->reduce_gemm;
 }
 
-static const moe_driver *open_module(const char *path, const char *name, moe_message *why)
-{
-    char symbol[MOE_NAME_BYTES + 16];
-    (void)snprintf(symbol, sizeof symbol, "moe_driver_%s_v1", name);
-    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
-    const moe_driver *driver = module ? dlsym(module, symbol) : NULL;
-    if (driver && has_required_slots(driver))
-        return driver;
-    (void)snprintf(why->text, sizeof why->text, "its driver did not load: %s",
-                   driver ? "a required slot is empty" : dlerror());
-    if (module)
-        dlclose(module);
-    return NULL;
-}
-
 static const moe_driver *load_module(const char *name, moe_message *why)
 {
-    char folder[PATH_MAX];
-    char path[PATH_MAX + 2 * MOE_NAME_BYTES];
-    for (const char *rest = driver_path(); next_folder(&rest, folder);) {
-        (void)snprintf(path, sizeof path, "%s/%s%s%s", folder, module_prefix, name, module_suffix);
-        if (access(path, F_OK) == 0)
-            return open_module(path, name, why);
+    char file[MOE_NAME_BYTES + 16], symbol[MOE_NAME_BYTES + 16];
+    (void)snprintf(file, sizeof file, "%s%s%s", module_prefix, name, moe_module_suffix);
+    (void)snprintf(symbol, sizeof symbol, "moe_driver_%s_v1", name);
+    moe_module module = {.failure = "a required slot is empty"};
+    if (!moe_module_load(file, symbol, &module)) {
+        (void)snprintf(why->text, sizeof why->text,
+                       "its driver is not built: no %s in MOE_DRIVER_PATH or beside the library",
+                       file);
+        return NULL;
     }
-    (void)snprintf(why->text, sizeof why->text,
-                   "its driver is not built: no %s%s%s in MOE_DRIVER_PATH or beside the library",
-                   module_prefix, name, module_suffix);
+    if (module.symbol && has_required_slots(module.symbol))
+        return module.symbol;
+    (void)snprintf(why->text, sizeof why->text, "its driver did not load: %s", module.failure);
+    moe_module_unload(&module);
     return NULL;
 }
 
@@ -173,7 +109,7 @@ bool moe_driver_find(const char *name, moe_driver *driver, moe_message *why)
 {
     lock_backends();
     if (!find_entry(name))
-        add_modules();
+        moe_module_list(add_module);
     backend *entry = find_entry(name);
     if (!entry)
         say_unknown(why);
@@ -211,7 +147,7 @@ moe_status moe_driver_register(const moe_driver *driver)
 int32_t moe_backend_count(void)
 {
     lock_backends();
-    add_modules();
+    moe_module_list(add_module);
     const int32_t count = backend_count;
     pthread_mutex_unlock(&lock);
     return count;

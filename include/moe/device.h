@@ -8,7 +8,9 @@
 extern "C" {
 #endif
 
-#if defined(__GNUC__)
+#if defined(_WIN32)
+#define MOE_API __declspec(dllexport)
+#elif defined(__GNUC__)
 #define MOE_API __attribute__((visibility("default")))
 #else
 #define MOE_API

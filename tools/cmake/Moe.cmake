@@ -24,6 +24,10 @@ function(moe_target_defaults target)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
   set(warnings -Wall -Wextra -Wshadow $<$<BOOL:${MOE_WERROR}>:-Werror>)
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:C,CXX>:${warnings}>")
+  # GCC spills AVX registers with aligned moves to a stack that Windows aligns only to 16 bytes.
+  if(MINGW AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
+    target_compile_options(${target} PRIVATE -Wa,-muse-unaligned-vector-move)
+  endif()
 endfunction()
 
 # A loadable driver: the target moe_NAME, built as libmoe_NAME.so from the other arguments.

@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 enum { CPU_TOKENS = 512, MOST_DECODED = 256, MOST_COUNTS = 64 };
 
@@ -69,7 +68,7 @@ static bool fits_in_memory(report r, const layer_case *model, operation op, bool
     const moe_format codes = op < ROUTE ? model->mlp.parameters.format : 0;
     const double decoded = codes ? 4 * operands / quantised_value_bytes(codes) : 0;
     const double needed = (r.device.is_gpu ? 1.5 : 2.5) * operands + oracle + decoded;
-    const double present = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE);
+    const double present = (double)host_memory_bytes();
     if (needed > present)
         fprintf(stderr,
                 "moe: this needs about %.0f GiB of host memory, and there are %.0f: try fewer "

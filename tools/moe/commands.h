@@ -12,6 +12,9 @@ int info_command(char **arguments);
 int check_command(char **arguments);
 int bench_command(char **arguments);
 
+/* As the CPU driver reports it. */
+int64_t host_memory_bytes(void);
+
 /* `--name value` or `--name=value`, or a bare `--name` if it has a flag. */
 typedef struct option {
     const char *usage; /* its name, and after a space what stands for its value */

@@ -1,6 +1,7 @@
 /* Whether this process's threads have had to wait for a processor. Linux counts that for each. */
 #include "bench.h"
 
+#ifdef __linux__
 #include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,6 +27,12 @@ processor_time processor_time_so_far(void)
     globfree(&threads);
     return total;
 }
+#else
+processor_time processor_time_so_far(void)
+{
+    return (processor_time){0, 0};
+}
+#endif
 
 bool was_busy_since(processor_time start)
 {

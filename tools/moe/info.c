@@ -28,6 +28,12 @@ static bool describe(const char *name, moe_device_info *info)
     return status == MOE_OK;
 }
 
+int64_t host_memory_bytes(void)
+{
+    moe_device_info info;
+    return describe("cpu", &info) && info.memory_bytes ? info.memory_bytes : INT64_MAX;
+}
+
 int info_command(char **arguments)
 {
     bool targets = false;

@@ -1,5 +1,5 @@
 /* The values of one output's weights, a *line*, in any format. Include it after the definitions
- * that decoder.h asks for, with moe.h's enumerators and NAN in scope. */
+ * that decoder.h asks for, with moe.h's enumerators, ptrdiff_t and NAN in scope. */
 #ifndef MOE_COMMON_FORMATS_LINE_H
 #define MOE_COMMON_FORMATS_LINE_H
 
@@ -18,8 +18,8 @@ typedef struct moe_line {
     MOE_GLOBAL const unsigned char *codes;
     MOE_GLOBAL const unsigned char *scales;
     MOE_GLOBAL const unsigned char *zero_points; /* null if there are none */
-    long scale_step;                             /* in bytes */
-    long zero_step;
+    ptrdiff_t scale_step;                        /* in bytes */
+    ptrdiff_t zero_step;
     int scale_dtype;    /* 0 if there are none */
     float tensor_scale; /* 1 if there is none */
 } moe_line;

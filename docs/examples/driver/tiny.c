@@ -47,12 +47,12 @@ static char *address(void *memory, int64_t offset)
 static moe_status allocate(void *device, int64_t bytes, void **memory, moe_message *why)
 {
     const size_t unit = MOE_BUFFER_ALIGNMENT;
-    handle *made = aligned_alloc(unit, ((size_t)bytes / unit + 2) * unit);
+    handle *made = malloc((size_t)bytes + 2 * unit);
     if (!made) {
         (void)snprintf(why->text, sizeof why->text, "out of memory");
         return MOE_ERROR_MEMORY;
     }
-    made->bytes = (char *)made + unit;
+    made->bytes = (char *)made + 2 * unit - (uintptr_t)made % unit;
     *memory = made;
     return MOE_OK;
 }
