@@ -131,9 +131,18 @@ static moe_status check_abilities(cl_device_id id, moe_message *why)
     READ(id, CL_DEVICE_MAX_WORK_GROUP_SIZE, items);
     if (!compiles || strcmp(version, "OpenCL C 1.2") < 0)
         return refuse(MOE_ERROR_UNAVAILABLE, "the device has no compiler for OpenCL C 1.2", why);
-    if (items < GEMM_ITEMS)
-        return refuse(MOE_ERROR_UNAVAILABLE, "the device has no work-groups of 256", why);
+    if (items < ITEMS)
+        return refuse(MOE_ERROR_UNAVAILABLE, "the device has no work-groups of 64", why);
     return MOE_OK;
+}
+
+static void log_versions(const device *d)
+{
+    char version[256] = "", driver[256] = "";
+    READ(d->id, CL_DEVICE_VERSION, version);
+    READ(d->id, CL_DRIVER_VERSION, driver);
+    (void)fprintf(stderr, "libmoe: %s, driver %s, work-groups of up to %zu\n", version, driver,
+                  d->most_items);
 }
 
 static cl_int connect(device *d, cl_context adopted)
@@ -163,7 +172,10 @@ moe_status device_open(const moe_open_args *args, void **opened, moe_message *wh
         return refuse(MOE_ERROR_MEMORY, "out of host memory", why);
     d->id = list.ids[args->index];
     d->compute_units = args->info->compute_units;
+    READ(d->id, CL_DEVICE_MAX_WORK_GROUP_SIZE, d->most_items);
     d->log = args->log;
+    if (d->log)
+        log_versions(d);
     pthread_mutex_init(&d->lock, NULL);
     status = status_of(connect(d, args->native_context), "opening the device", why);
     if (status == MOE_OK)
@@ -196,7 +208,17 @@ moe_status device_allocate(void *opened, int64_t bytes, void **memory, moe_messa
     READ(d->id, CL_DEVICE_GLOBAL_MEM_SIZE, all);
     if ((cl_ulong)bytes <= all)
         *memory = clCreateBuffer(d->context, CL_MEM_READ_WRITE, (size_t)bytes, NULL, &error);
-    return status_of(error, "allocating memory", why);
+    cl_ulong most = all; /* some runtimes grant more, so it is asked only after a failure */
+    if (error != CL_SUCCESS)
+        READ(d->id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, most);
+    if ((cl_ulong)bytes <= most)
+        return status_of(error, "allocating memory", why);
+    (void)snprintf(
+        why->text, sizeof why->text,
+        "out of memory: %lld bytes are more than the %llu that this device allows in one buffer "
+        "(CL_DEVICE_MAX_MEM_ALLOC_SIZE)",
+        (long long)bytes, (unsigned long long)most);
+    return MOE_ERROR_MEMORY;
 }
 
 void device_free(void *opened, void *memory)

@@ -34,7 +34,10 @@ static bool is_gemv(const moe_row_gemm_desc *desc)
 static variant quantised_program(moe_dtype dtype, const moe_scaling *scaling,
                                  const moe_encoding *encoding)
 {
-    return (variant){"quantised", dtype, 0, encoding->format, scaling->scales.dtype};
+    return (variant){.source = "quantised",
+                     .storage = dtype,
+                     .format = encoding->format,
+                     .scales = scaling->scales.dtype};
 }
 
 /* The product with one weight, which makes the columns from `first` on. */
@@ -58,8 +61,10 @@ static void row_product(job *j, const moe_row_gemm_desc *desc, const moe_tensor 
     } else if (!is_gemv(desc)) {
         name = program.source = "row_gemm";
         program.tile = tile_for(j, desc->in.dtype, map->experts, map->rows / map->experts, width);
-        groups = (map->rows / program.tile + map->experts) * moe_divide_up(width, program.tile);
     }
+    program = job_fit(j, program, name);
+    if (program.tile)
+        groups = (map->rows / program.tile + map->experts) * moe_divide_up(width, program.tile);
     LAUNCH(j, program, name, groups, MAP(*map), TENSOR(map->ids), TENSOR(desc->in), TENSOR(*weight),
            TENSOR(*biases), TENSOR(addend), TENSOR(desc->scale), TENSOR(out), INT(desc->in_at),
            INT(desc->out_at), INT(along_depth),
@@ -100,8 +105,12 @@ void reduce_gemm(job *j, const moe_reduce_gemm_desc *desc)
     /* The kernel's stores are neighbours along its right operand. */
     const bool transposed = desc->out.stride[1] < desc->out.stride[2];
     const moe_tensor out = transposed ? moe_tensor_transpose(desc->out) : desc->out;
-    const int32_t tile = tile_for(j, desc->left.dtype, out.shape[0], out.shape[1], out.shape[2]);
-    const variant program = {.source = "reduce_gemm", .storage = desc->left.dtype, .tile = tile};
+    const variant best = {
+        .source = "reduce_gemm",
+        .storage = desc->left.dtype,
+        .tile = tile_for(j, desc->left.dtype, out.shape[0], out.shape[1], out.shape[2])};
+    const variant program = job_fit(j, best, "reduce_gemm");
+    const int32_t tile = program.tile;
     LAUNCH(j, program, "reduce_gemm",
            out.shape[0] * moe_divide_up(out.shape[1], tile) * moe_divide_up(out.shape[2], tile),
            MAP(desc->map), TENSOR(*(transposed ? &desc->right : &desc->left)),

@@ -2,6 +2,8 @@
 
 #include "backends/opencl/device.h"
 
+#include <stdio.h>
+
 typedef struct setter {
     cl_kernel kernel;
     cl_uint next;
@@ -89,10 +91,41 @@ void job_launch(job *j, variant program, const char *name, int64_t groups,
     kernel k;
     pthread_mutex_lock(&j->device->lock);
     j->status = find_kernel(j->device, program, name, &k, j->launch->why);
+    if (j->status == MOE_OK && k.items > k.most_items) {
+        (void)snprintf(j->launch->why->text, sizeof j->launch->why->text,
+                       "%s needs work-groups of %zu, and this device allows it %zu "
+                       "(CL_KERNEL_WORK_GROUP_SIZE)",
+                       name, k.items, k.most_items);
+        j->status = MOE_ERROR_DEVICE;
+    }
     if (j->status == MOE_OK)
         j->status =
             status_of(enqueue(queue, &k, program.storage, groups, arguments), name, j->launch->why);
     pthread_mutex_unlock(&j->device->lock);
+}
+
+static bool fits_wide(job *j, variant program, const char *name)
+{
+    if (j->device->most_items < WIDE_ITEMS)
+        return false;
+    if (!j->launch || j->status != MOE_OK)
+        return true;
+    kernel k;
+    pthread_mutex_lock(&j->device->lock);
+    j->status = find_kernel(j->device, program, name, &k, j->launch->why);
+    pthread_mutex_unlock(&j->device->lock);
+    return j->status != MOE_OK || k.items <= k.most_items;
+}
+
+variant job_fit(job *j, variant program, const char *name)
+{
+    if (program.tile == 128 && !fits_wide(j, program, name))
+        program.tile = 64;
+    if (program.tile != 128 && !fits_wide(j, program, name)) {
+        program.is_narrow = true;
+        program.tile /= 2;
+    }
+    return program;
 }
 
 moe_tensor job_take(job *j, moe_dtype dtype, int64_t rows, int64_t columns)

@@ -44,6 +44,11 @@ typedef struct argument {
 void job_launch(job *j, variant program, const char *name, int64_t groups,
                 const argument *arguments);
 
+/* A kernel with wide groups may be allowed smaller ones than the device's largest, if it takes many
+ * registers. Then this gives the small tile, or failing that the narrow program. Only the built
+ * kernel can tell, so the scratch must not depend on the answer. */
+variant job_fit(job *j, variant program, const char *name);
+
 /* A dense tensor in the scratch. */
 moe_tensor job_take(job *j, moe_dtype dtype, int64_t rows, int64_t columns);
 

@@ -1,6 +1,7 @@
 #include "backends/opencl/programs.h"
 
 #include "backends/common/formats/list.h"
+#include "backends/opencl/shared.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -54,8 +55,9 @@ static const struct {
 static void write_options(variant v, char *options, size_t room)
 {
     size_t used = (size_t)snprintf(
-        options, room, "-cl-std=CL1.2 -w -DSTORAGE=%d -DTILE=%d -DFORMAT=%d -DSCALES=%d", v.storage,
-        v.tile, v.format, v.scales);
+        options, room,
+        "-cl-std=CL1.2 -w -DSTORAGE=%d -DTILE=%d -DFORMAT=%d -DSCALES=%d -DNARROW=%d", v.storage,
+        v.tile, v.format, v.scales, v.is_narrow);
     for (size_t i = 0; i < sizeof enumerators / sizeof *enumerators && used < room; i++)
         used += (size_t)snprintf(options + used, room - used, " -D%s=%d", enumerators[i].name,
                                  enumerators[i].value);
@@ -103,6 +105,7 @@ static moe_status find_program(device *d, variant wanted, program **found, moe_m
     for (program *p = d->programs; p; p = p->next) {
         if (p->variant.storage == wanted.storage && p->variant.tile == wanted.tile &&
             p->variant.format == wanted.format && p->variant.scales == wanted.scales &&
+            p->variant.is_narrow == wanted.is_narrow &&
             strcmp(p->variant.source, wanted.source) == 0) {
             *found = p;
             return MOE_OK;
@@ -125,14 +128,17 @@ static moe_status find_program(device *d, variant wanted, program **found, moe_m
 static cl_int make_kernel(const device *d, const program *p, const char *name, kernel *k)
 {
     cl_int error;
-    size_t items[3];
+    size_t items[3], most_items;
     cl_kernel handle = clCreateKernel(p->handle, name, &error);
     if (error != CL_SUCCESS)
         return error;
     error = clGetKernelWorkGroupInfo(handle, d->id, CL_KERNEL_COMPILE_WORK_GROUP_SIZE, sizeof items,
                                      items, NULL);
     if (error == CL_SUCCESS)
-        *k = (kernel){name, handle, items[0]};
+        error = clGetKernelWorkGroupInfo(handle, d->id, CL_KERNEL_WORK_GROUP_SIZE,
+                                         sizeof most_items, &most_items, NULL);
+    if (error == CL_SUCCESS)
+        *k = (kernel){name, handle, items[0], most_items};
     else
         clReleaseKernel(handle);
     return error;
@@ -141,6 +147,7 @@ static cl_int make_kernel(const device *d, const program *p, const char *name, k
 moe_status find_kernel(device *d, variant wanted, const char *name, kernel *found, moe_message *why)
 {
     program *p = NULL;
+    wanted.is_narrow |= d->most_items < WIDE_ITEMS; /* or its other kernels might not build */
     const moe_status status = find_program(d, wanted, &p, why);
     if (!p)
         return status;

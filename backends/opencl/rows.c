@@ -60,7 +60,8 @@ void row_dot(job *j, const moe_row_dot_desc *desc)
 
 void column_sum(job *j, const moe_column_sum_desc *desc)
 {
-    LAUNCH(j, in_real("sums", desc->in.dtype), "column_sum",
+    const variant program = job_fit(j, in_real("sums", desc->in.dtype), "column_sum");
+    LAUNCH(j, program, "column_sum",
            desc->out.shape[0] * moe_divide_up(desc->out.shape[1], SUM_COLUMNS), MAP(desc->map),
            TENSOR(desc->in), TENSOR(desc->scale), TENSOR(desc->out), INT(desc->in_at),
            INT(desc->accumulate));

@@ -9,8 +9,9 @@
 #define MOE_INT64 int64_t
 #endif
 
-/* The work-items in a group: of a GEMM, and of every other kernel. */
-#define GEMM_ITEMS 256
+/* The work-items in a group: of a GEMM or a column sum, unless its program is built narrow, and of
+ * every other kernel. */
+#define WIDE_ITEMS 256
 #define ITEMS 64
 
 /* The columns of a vector that one group takes, in the kernels that stream vectors. */

@@ -12,6 +12,7 @@ typedef struct device {
     cl_context context;
     cl_command_queue queue; /* for calls that name none */
     cl_mem specimen;        /* to tell a cl_mem from a host pointer */
+    size_t most_items;      /* in any work-group */
     int32_t compute_units;
     int32_t log;
     pthread_mutex_t lock; /* over `programs`, whose kernels hold their arguments */

@@ -9,8 +9,17 @@ set_tests_properties(opencl.no-platform PROPERTIES
   PASS_REGULAR_EXPRESSION "no OpenCL platform is installed.*cpu:0"
   ENVIRONMENT "OCL_ICD_VENDORS=${CMAKE_CURRENT_BINARY_DIR}/no-vendors;OCL_ICD_FILENAMES=")
 
+# The driver on a device with lower limits, which .ci/opencl runs.
+find_package(OpenCL 1.2 REQUIRED QUIET)
+add_library(opencl_limited MODULE limits.c $<TARGET_OBJECTS:moe_opencl>)
+moe_target_defaults(opencl_limited)
+set_target_properties(opencl_limited PROPERTIES
+  OUTPUT_NAME moe_opencl LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/limited)
+target_link_libraries(opencl_limited PRIVATE OpenCL::OpenCL)
+target_link_options(opencl_limited PRIVATE
+  LINKER:--wrap=clGetKernelWorkGroupInfo,--wrap=clEnqueueNDRangeKernel)
+
 if(TARGET core_calls)
-  find_package(OpenCL 1.2 REQUIRED QUIET)
   find_package(Threads REQUIRED)
   add_executable(adoption_test adoption_test.c)
   moe_target_defaults(adoption_test)

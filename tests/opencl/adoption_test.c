@@ -146,12 +146,29 @@ static void an_out_of_order_queue_is_refused(void **state)
     clReleaseCommandQueue(queue);
 }
 
+static void the_limit_on_one_buffer_is_named(void **state)
+{
+    (void)state;
+    cl_ulong most = 0;
+    char number[32];
+    void *memory = NULL;
+    clGetDeviceInfo(id, CL_DEVICE_MAX_MEM_ALLOC_SIZE, sizeof most, &most, NULL);
+    if (moe_memory_allocate(device, (int64_t)most + 4096, &memory) == MOE_OK) {
+        moe_memory_free(device, memory);
+        skip(); /* this runtime grants more than it says */
+    }
+    snprintf(number, sizeof number, " %llu ", (unsigned long long)most);
+    assert_non_null(strstr(moe_error_get(), "CL_DEVICE_MAX_MEM_ALLOC_SIZE"));
+    assert_non_null(strstr(moe_error_get(), number));
+}
+
 static int run_on(cl_platform_id platform)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(a_call_follows_its_queue_and_does_not_wait),
                                        cmocka_unit_test(two_queues_on_two_threads),
                                        cmocka_unit_test(unusable_memory_is_refused),
-                                       cmocka_unit_test(an_out_of_order_queue_is_refused)};
+                                       cmocka_unit_test(an_out_of_order_queue_is_refused),
+                                       cmocka_unit_test(the_limit_on_one_buffer_is_named)};
     if (clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &id, NULL) != CL_SUCCESS)
         return SKIPPED;
     context = clCreateContext(NULL, 1, &id, NULL, NULL, NULL);

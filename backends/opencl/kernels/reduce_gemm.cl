@@ -33,7 +33,7 @@ FUNCTION void fetch_row(const operands *from, operand o, int first, quad *quads)
 #pragma unroll
     for (int part = 0; part < PARTS; part++)
         quads[part] =
-            load_quad(vector + part * 64, 1, exists ? o.columns - part * 64 : 0, from->packed);
+            load_quad(vector + part * SPAN, 1, exists ? o.columns - part * SPAN : 0, from->packed);
 }
 
 FUNCTION void fetch(const operands *from, int first, quad *left, quad *right)

@@ -15,7 +15,7 @@ FUNCTION void fetch(const operands *from, int first, quad *left, quad *right)
     const int rest = from->depth - first;
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
-        const int lines = from->lines - part * 64, depth = rest - quad_depth(from->along_depth);
+        const int lines = from->lines - part * SPAN, depth = rest - quad_depth(from->along_depth);
         left[part] = load_quad(from->in[part] + first, 1, rest - quad_depth(true), from->packed);
         right[part] = load_quad(from->weight[part] + first * from->depth_stride,
                                 from->along_depth ? from->depth_stride : from->line_stride,
@@ -62,10 +62,10 @@ KERNEL(GEMM_ITEMS) void row_gemm(ROW_PRODUCT)
                      .packed = packed};
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
-        const int row = top + min(part * 64 + quad_line(true), count - 1);
+        const int row = top + min(part * SPAN + quad_line(true), count - 1);
         const row_info r = {expert, row, slot_of(map, row)};
         from.in[part] = input_of(&p, r) + quad_depth(true);
-        from.weight[part] = elements(weight) + at(weight, expert, line + part * 64) +
+        from.weight[part] = elements(weight) + at(weight, expert, line + part * SPAN) +
                             quad_depth(along_depth) * weight.stride[2];
     }
     volatile real total[OWN * OWN];

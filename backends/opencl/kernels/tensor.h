@@ -13,6 +13,7 @@ typedef float4 real4;
 #endif
 
 #define FUNCTION static inline __attribute__((always_inline))
+#define GEMM_ITEMS (NARROW ? ITEMS : WIDE_ITEMS)
 #define KERNEL(items) kernel __attribute__((reqd_work_group_size(items, 1, 1)))
 
 typedef real moe_real;

@@ -3,42 +3,45 @@
  * 256 items stand 16 by 16 over a square tile of TILE, 64 or 128, and each sums one or four squares
  * of 4 by 4, which lie 64 apart. Both operands pass through local memory widened, as [depth][line]
  * and 16 deep, while the next step's quads are on their way to registers. Every sum runs in order
- * of depth, whatever the tile's size. */
+ * of depth, whatever the tile's size. In a narrow program 64 items stand 8 by 8 over a tile of 32,
+ * and a step is 8 deep. */
 #ifndef MOE_OPENCL_TILE_H
 #define MOE_OPENCL_TILE_H
 
 #include "backends/opencl/kernels/quad.h"
 
-#define PARTS (TILE / 64)
+#define SIDE (NARROW ? 8 : 16) /* items */
+#define SPAN (4 * SIDE)        /* lines */
+#define PARTS (TILE / SPAN)
 #define OWN (4 * PARTS)
-#define STEP 16
+#define STEP SIDE
 #define LONG_RUN 4096 /* terms: see moe_carry */
 
 typedef struct panel {
     real4 quads[STEP][TILE / 4 + 1];
 } panel;
 
-/* The quad that an item fetches from each 64 lines of a step. It runs along the depth or across the
- * lines, whichever way the operand's elements are neighbours. */
+/* The quad that an item fetches from each SPAN lines of a step. It runs along the depth or across
+ * the lines, whichever way the operand's elements are neighbours. */
 FUNCTION int quad_line(bool along_depth)
 {
-    return along_depth ? item_index() / 4 : item_index() % 16 * 4;
+    return along_depth ? item_index() / (STEP / 4) : item_index() % SIDE * 4;
 }
 
 FUNCTION int quad_depth(bool along_depth)
 {
-    return along_depth ? item_index() % 4 * 4 : item_index() / 16;
+    return along_depth ? item_index() % (STEP / 4) * 4 : item_index() / SIDE;
 }
 
 /* The line and the column in the tile of an item's sum [i][j]. */
 FUNCTION int sum_line(int i)
 {
-    return i / 4 * 64 + item_index() / 16 * 4 + i % 4;
+    return i / 4 * SPAN + item_index() / SIDE * 4 + i % 4;
 }
 
 FUNCTION int sum_column(int j)
 {
-    return j / 4 * 64 + item_index() % 16 * 4 + j % 4;
+    return j / 4 * SPAN + item_index() % SIDE * 4 + j % 4;
 }
 
 /* The program defines these. `fetch` gives PARTS quads of each operand for the step that starts at
@@ -51,7 +54,7 @@ FUNCTION void put(local panel *to, bool along_depth, const quad *quads)
     const int depth = quad_depth(along_depth);
 #pragma unroll
     for (int part = 0; part < PARTS; part++) {
-        const int line = part * 64 + quad_line(along_depth);
+        const int line = part * SPAN + quad_line(along_depth);
         const real4 wide = widen(quads[part]);
         if (along_depth) {
             ((local real *)to->quads[depth])[line] = wide.x;
@@ -70,10 +73,10 @@ FUNCTION void add_step(local const panel *panels, real4 sums[OWN][PARTS])
     for (int d = 0; d < STEP; d++) {
 #pragma unroll
         for (int p = 0; p < PARTS; p++) {
-            const real4 down = panels[0].quads[d][p * 16 + item_index() / 16];
+            const real4 down = panels[0].quads[d][p * SIDE + item_index() / SIDE];
 #pragma unroll
             for (int q = 0; q < PARTS; q++) {
-                const real4 across = panels[1].quads[d][q * 16 + item_index() % 16];
+                const real4 across = panels[1].quads[d][q * SIDE + item_index() % SIDE];
                 sums[4 * p][q] += down.x * across;
                 sums[4 * p + 1][q] += down.y * across;
                 sums[4 * p + 2][q] += down.z * across;
