@@ -13,6 +13,7 @@ if(NOT EXISTS ${compiler} OR NOT EXISTS ${runtime})
   return()
 endif()
 
+moe_note_toolchain(corex ${compiler} ${MOE_COREX_ARCHITECTURE})
 include(../gpu/clang_driver.cmake)
 moe_add_clang_driver(corex RUNTIME ${runtime}
   COMPILE ${compiler} -x ${MOE_COREX_LANGUAGE} --cuda-gpu-arch=${MOE_COREX_ARCHITECTURE}

@@ -16,6 +16,7 @@ endif()
 set(MOE_CUDA_ARCHITECTURES "75;80;90" CACHE STRING
   "Compute capabilities to build machine code for. The newest also gets PTX")
 include(Architectures.cmake)
+moe_note_toolchain(cuda ${CMAKE_CUDA_COMPILER} ${MOE_CUDA_ARCHITECTURES})
 
 function(moe_cuda_defaults target)
   moe_target_defaults(${target})

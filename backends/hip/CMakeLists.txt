@@ -25,6 +25,7 @@ if(NOT targets)
   moe_driver_missing(MOE_HIP "there is no AMD GPU here and MOE_HIP_ARCHITECTURES names none")
   return()
 endif()
+moe_note_toolchain(hip ${MOE_HIP_COMPILER} ${targets})
 list(TRANSFORM targets PREPEND --offload-arch=)
 
 include(../gpu/clang_driver.cmake)

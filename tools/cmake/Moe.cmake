@@ -15,6 +15,15 @@ function(moe_driver_missing name reason)
   endif()
 endfunction()
 
+# Notes a driver's compiler and targets for `moe check --report`.
+function(moe_note_toolchain name compiler)
+  execute_process(COMMAND ${compiler} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  string(REGEX MATCH "[A-Za-z ]*(version:?|release) [0-9][-0-9a-z.]*" version "${banner}")
+  string(STRIP "${version}" version)
+  list(JOIN ARGN " " targets)
+  set_property(GLOBAL APPEND PROPERTY MOE_TOOLCHAINS "${name} (${version}, for ${targets})")
+endfunction()
+
 # Language levels, warnings, hidden symbols, and includes from the project's root.
 function(moe_target_defaults target)
   set_target_properties(${target} PROPERTIES

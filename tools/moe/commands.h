@@ -12,6 +12,12 @@ int info_command(char **arguments);
 int check_command(char **arguments);
 int bench_command(char **arguments);
 
+/* From the start on, all output goes to the file, after the versions and the devices. The user sees
+ * only the sections' titles. */
+bool record_start(const char *path);
+void record_section(const char *title, const char *subject);
+void record_end(const char *path, bool passed);
+
 /* As the CPU driver reports it. */
 int64_t host_memory_bytes(void);
 
