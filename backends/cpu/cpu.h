@@ -36,6 +36,10 @@ extern const cpu_kernels moe_cpu_neon;
 extern const cpu_kernels moe_cpu_portable;
 extern const cpu_kernels moe_cpu_portable_f64;
 extern const cpu_kernels moe_cpu_bookkeeping;
+extern const cpu_kernels moe_cpu_int8_avx512_vnni;
+extern const cpu_kernels moe_cpu_int8_avx_vnni;
+extern const cpu_kernels moe_cpu_int8_avx2;
+extern const cpu_kernels moe_cpu_int8_neon_dot;
 
 static inline void *cpu_scratch(const moe_launch *launch)
 {

@@ -48,6 +48,39 @@ static int has_amx(void)
 }
 #endif
 
+#ifdef MOE_CPU_INT8_AVX512_VNNI
+static int has_avx512_vnni(void)
+{
+    return has_avx512() && __builtin_cpu_supports("avx512vnni");
+}
+#endif
+
+#ifdef MOE_CPU_INT8_AVX_VNNI
+static int has_avx_vnni(void)
+{
+    enum { AVX_VNNI = 1 << 4 };
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && eax & AVX_VNNI;
+}
+#endif
+
+#ifdef MOE_CPU_INT8_NEON_DOT
+#ifdef __linux__
+#include <sys/auxv.h>
+#endif
+
+static int has_neon_dot(void)
+{
+#if defined(__linux__)
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0;
+#elif defined(__APPLE__)
+    return 1;
+#else
+    return 0;
+#endif
+}
+#endif
+
 static int always(void)
 {
     return 1;
@@ -77,6 +110,32 @@ static const struct tier {
 };
 
 static const struct tier *const tiers_end = tiers + sizeof tiers / sizeof *tiers;
+
+/* The kernels for MOE_ALLOW_INT8, best first, each under the name of the tier that it is part of.
+ */
+static const struct tier int8_kernels[] = {
+#ifdef MOE_CPU_INT8_AVX512_VNNI
+    {"avx512", has_avx512_vnni, &moe_cpu_int8_avx512_vnni},
+#endif
+#ifdef MOE_CPU_INT8_AVX_VNNI
+    {"avx2", has_avx_vnni, &moe_cpu_int8_avx_vnni},
+#endif
+#ifdef MOE_CPU_INT8_AVX2
+    {"avx2", has_avx2, &moe_cpu_int8_avx2},
+#endif
+#ifdef MOE_CPU_INT8_NEON_DOT
+    {"neon", has_neon_dot, &moe_cpu_int8_neon_dot},
+#endif
+    {NULL, NULL, NULL}};
+
+static const cpu_kernels *best_int8_kernels(const struct tier *tier)
+{
+    for (; tier < tiers_end; tier++)
+        for (const struct tier *entry = int8_kernels; entry->name; entry++)
+            if (strcmp(entry->name, tier->name) == 0 && entry->usable())
+                return entry->kernels;
+    return NULL;
+}
 
 moe_status moe_cpu_count(void *native_context, int32_t *devices, moe_message *why)
 {
@@ -118,7 +177,8 @@ moe_status moe_cpu_open(const moe_open_args *args, void **device, moe_message *w
         (void)snprintf(why->text, sizeof why->text, "no memory for the device");
         return MOE_ERROR_MEMORY;
     }
-    const cpu_kernels **next = cpu->kernels;
+    cpu->kernels[0] = best_int8_kernels(tier);
+    const cpu_kernels **next = cpu->kernels + (cpu->kernels[0] != NULL);
     for (; tier < tiers_end; tier++)
         if (tier->usable())
             *next++ = tier->kernels;

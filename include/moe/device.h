@@ -120,7 +120,9 @@ enum {
     MOE_BATCH_INVARIANT = 1, /* a token's output has the same bits alone or in any batch */
     MOE_ALLOW_TF32 = 2,      /* fp32 products may be less exact, down to TF32's 11 bits */
     /* Experts with FP8 weights may quantise their activations to FP8 too: see docs/quantised.md. */
-    MOE_ALLOW_FP8 = 4
+    MOE_ALLOW_FP8 = 4,
+    /* On the CPU, GEMMs over quantised weights may round their input to int8: see docs/cpu.md. */
+    MOE_ALLOW_INT8 = 8
 };
 
 /* Lends a CPU kernel the caller's own threads. It must call `work(job)` at least once, and return

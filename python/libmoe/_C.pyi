@@ -15,6 +15,7 @@ MOE_BUFFER_ALIGNMENT: int
 MOE_BATCH_INVARIANT: int
 MOE_ALLOW_TF32: int
 MOE_ALLOW_FP8: int
+MOE_ALLOW_INT8: int
 
 def open_device(name: str, /) -> Handle: ...
 def describe(handle: Handle, /) -> tuple[str, str, str]:

@@ -5,7 +5,13 @@ import torch as _torch  # noqa: F401  (first, so that the library shares PyTorch
 from . import _C, _transformers
 from ._activation import Activation, activate
 from ._cpu_pool import empty_cache
-from ._device import DeviceInfo, describe, set_batch_invariant, set_fp8_arithmetic
+from ._device import (
+    DeviceInfo,
+    describe,
+    set_batch_invariant,
+    set_fp8_arithmetic,
+    set_int8_arithmetic,
+)
 from ._experts import experts
 from ._formats import Fp8, Gguf, Int4, Int8, Mxfp4, Nvfp4
 from ._layer import LayerRouting, SharedExpert, layer
@@ -59,6 +65,7 @@ __all__ = [
     "route",
     "set_batch_invariant",
     "set_fp8_arithmetic",
+    "set_int8_arithmetic",
     "update_bias",
     "workspace_size",
     "z_loss",

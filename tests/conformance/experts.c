@@ -104,13 +104,16 @@ typedef struct fixture {
     operand x, ids, weights, expert_map, d_y;
     moe_capacity capacity;
     moe_experts_args args;
-    bool used_fp8;
+    double rounded_bound; /* of y, if a kernel has quantised the activations */
 } fixture;
 
 static void note_kernel(void *user, const char *step, const char *kernel)
 {
     (void)step;
-    ((fixture *)user)->used_fp8 |= strstr(kernel, "fp8") != NULL;
+    if (strstr(kernel, "fp8")) /* the bounds of docs/quantised.md and docs/cpu.md */
+        ((fixture *)user)->rounded_bound = 0.1;
+    if (strstr(kernel, "int8"))
+        ((fixture *)user)->rounded_bound = 0.03;
 }
 
 static void prepare(check *c, const experts_case *row, fixture *f)
@@ -147,8 +150,8 @@ static void prepare(check *c, const experts_case *row, fixture *f)
                                  .expert_map = f->expert_map.device,
                                  .live_tokens = live_input(c, row->live).device};
     c->context.flags = row->extras & INVARIANT ? MOE_BATCH_INVARIANT : 0;
-    if (row->extras & ALLOW_FP8) {
-        c->context.flags |= MOE_ALLOW_FP8;
+    if (row->extras & (ALLOW_FP8 | ALLOW_INT8)) {
+        c->context.flags |= row->extras & ALLOW_FP8 ? MOE_ALLOW_FP8 : MOE_ALLOW_INT8;
         c->context.trace = note_kernel;
         c->context.trace_user = f;
     }
@@ -240,8 +243,8 @@ void experts_run(check *c, const void *data)
                           ref_plan_build(&(ref_plan_args){.ids = ref_load(f.ids.host),
                                                           .experts = row->shape.experts})
                               .demand);
-    if (f.used_fp8) /* the bound of docs/quantised.md */
-        expect_within(c, y.name, y.host, want.y, BY_TOKEN, 0.1);
+    if (f.rounded_bound > 0)
+        expect_within(c, y.name, y.host, want.y, BY_TOKEN, f.rounded_bound);
     else
         expect_tokens(c, y, want.y, sampled);
     if (dropped.name)

@@ -23,6 +23,7 @@ typedef struct parameter_options {
     int32_t block[2];   /* if not the default */
     int32_t rank;       /* of an adapter */
     bool dense_adapter; /* as large as the weight, so that its products are not exact */
+    uint8_t every_byte; /* if set, the codes are all this, and not random */
 } parameter_options;
 
 /* What a case does beyond one forward and one backward. */
@@ -32,7 +33,8 @@ enum {
     INVARIANT = 4,    /* MOE_BATCH_INVARIANT: also runs parts of the batch, for the same bits */
     FORWARD_ONLY = 8, /* runs without `saved`, and no backward */
     SAMPLED = 16,     /* checks a few tokens and a few hidden units */
-    ALLOW_FP8 = 32    /* MOE_ALLOW_FP8, in a case that is FORWARD_ONLY */
+    ALLOW_FP8 = 32,   /* MOE_ALLOW_FP8, in a case that is FORWARD_ONLY */
+    ALLOW_INT8 = 64   /* MOE_ALLOW_INT8, likewise */
 };
 
 /* Hands out gradients by number, so that a case can ask for all of them or for each alone. */

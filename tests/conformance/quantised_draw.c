@@ -163,7 +163,10 @@ void draw_quantised(check *c, const char *name, parameter_options options, exten
 
     const operand bytes = input(c, name, MOE_U8, shape, ROWS);
     const bool is_typed = how->codes && !options.as_bytes;
-    draw_codes(c, bytes.host, how->codes);
+    if (options.every_byte)
+        draw_bytes(c, bytes.host, options.every_byte, 1);
+    else
+        draw_codes(c, bytes.host, how->codes);
     host->weight = bytes.host;
     host->format = options.format;
     device->weight = is_typed ? as_codes(bytes.device, how->codes) : bytes.device;

@@ -56,6 +56,23 @@ def test_an_inverted_global_scale_moves_a_value_by_at_most_its_last_bit(device):
     torch.testing.assert_close(got, want, rtol=2**-7, atol=0)
 
 
+def test_int8_arithmetic_is_off_until_it_is_asked_for():
+    weight, values = foreign.WRITERS["Q4_0"](torch.randn(64, 256), torch.device("cpu"))
+    x = torch.randn(3, 256)
+    want = x.double() @ values.double().T
+
+    def error():
+        return (libmoe.grouped_linear(x, weight, None) - want).norm() / want.norm()
+
+    libmoe.set_int8_arithmetic(True)
+    try:
+        rounded = error()
+    finally:
+        libmoe.set_int8_arithmetic(False)
+    assert error() < 1e-5 and rounded < 0.01
+    assert rounded > 1e-3 or "avx2" not in libmoe.describe("cpu").tiers
+
+
 @WRITERS
 @pytest.mark.parametrize("tokens", [3, 60])
 def test_experts_train_through_it_beside_another_format(device, write, tokens):

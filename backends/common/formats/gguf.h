@@ -17,10 +17,15 @@ MOE_DECODER moe_ints moe_gguf_five_bits(moe_block block, unsigned offset, unsign
     return moe_gguf_nibbles(block, offset + 4, i) | moe_fields(block, offset, i, 1) << 4;
 }
 
+/* The values of IQ4_NL's and IQ4_XS's codes. */
+#define MOE_GGUF_LEVELS                                                                            \
+    {                                                                                              \
+        -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113                   \
+    }
+
 MOE_DECODER moe_floats moe_gguf_levels(moe_ints codes)
 {
-    const signed char levels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
-                                    1,    13,   25,  38,  53,  69,  89,  113};
+    const signed char levels[16] = MOE_GGUF_LEVELS;
     return moe_look_up(levels, codes);
 }
 

@@ -4,17 +4,23 @@
 #define MOE_CPU_KERNELS_GEMV_H
 
 #include "backends/cpu/kernels/epilogue.h"
+#include "backends/cpu/kernels/pieces.h"
+#include "backends/cpu/kernels/quant/fp8_dots.h"
 #include "backends/cpu/kernels/quant/mxfp4_dots.h"
 
 enum { RUN_LINES = 128, GEMV_OUTPUTS = 32 /* in a task */ };
 
+/* The most rows for which pieces.h is used and not packing: their inputs must stay in the
+ * second-level cache. The bf16 instructions make each further row of a packed band cheap. */
+enum { STREAMED_ROWS = PACKED_DEPTH > 1 ? GEMV_ROWS : LANES == 8 ? 32 : 16 };
+
 typedef struct gemv_state {
-    _Alignas(CACHE_LINE) gemv_inputs in[GEMV_ROWS];
-    gemv_sums sums[GEMV_ROWS];
-    gemv_sums run_sums[GEMV_ROWS];
-    moe_real decoded[GEMV_DEPTH]; /* a line of quantised weights */
+    _Alignas(CACHE_LINE) gemv_inputs in[STREAMED_ROWS];
+    gemv_sums sums[STREAMED_ROWS];
+    gemv_sums run_sums[STREAMED_ROWS];
+    _Alignas(CACHE_LINE) piece_lines piece;
     mxfp4_state mxfp4;
-    const char *loaded[GEMV_ROWS]; /* where each row of `in` came from, or null */
+    const char *loaded[STREAMED_ROWS]; /* where each row of `in` came from, or null */
 } gemv_state;
 
 _Static_assert(sizeof(gemv_state) <= CPU_BUFFER_BYTES, "the state fits a thread's buffer");
@@ -28,16 +34,20 @@ static int is_all_mxfp4(const moe_row_gemm_desc *desc)
 static void stream_quantised(gemv_state *state, const band *rows, const moe_row_gemm_desc *desc,
                              const moe_tensor *weight, const part *of, const depth_run *run)
 {
-    const quant_lines from = quant_part(desc, weight, rows->expert, of->first, run->first);
-    if (is_all_mxfp4(desc)) {
+    quant_lines from = quant_part(desc, weight, rows->expert, of->first, run->first);
+    const int is_few = rows->rows <= GEMV_ROWS;
+    if (is_few && is_all_mxfp4(desc)) {
         mxfp4_stream(rows->rows, state->run_sums, &state->mxfp4, state->in, &from, of->count,
                      run->count);
-        return;
-    }
-    for (int64_t line = 0; line < of->count; line++) {
-        dequantise_line(state->decoded, &from, line, run->count);
-        for (int i = 0; i < rows->rows; i++)
-            state->run_sums[i][line] = span_dot(state->in[i], state->decoded, run->count);
+    } else if (is_few && from.encoding->format == MOE_FORMAT_FP8 && run->count % FP8_STEP == 0) {
+        fp8_stream(rows->rows, state->run_sums, state->in, &from, of->count, run->count);
+    } else if (rows->rows == 1) {
+        from.ahead = from.step * (from.step < CODES_AHEAD ? 4 : 1);
+        for (int64_t line = 0; line < of->count; line++)
+            state->run_sums[0][line] = dot_line(state->in[0], &from, line, run->count);
+    } else {
+        dot_pieces(rows->rows, state->run_sums, state->in, state->piece,
+                   (piece_source){.codes = &from}, of->count, run->count);
     }
 }
 
@@ -51,7 +61,10 @@ static void stream_part(gemv_state *state, const band *rows, const moe_tensor *w
                          0};
     const int has_gaps = from.step != from.length * moe_dtype_bytes(weight->dtype);
     from.ahead = has_gaps ? from.step : PREFETCHED_BYTES / count_streams(rows->rows);
-    if (weight->dtype == MOE_BF16)
+    if (rows->rows > GEMV_ROWS)
+        dot_pieces(rows->rows, state->run_sums, state->in, state->piece,
+                   (piece_source){.plain = &from, .dtype = weight->dtype}, of->count, run->count);
+    else if (weight->dtype == MOE_BF16)
         stream_lines(rows->rows, MOE_BF16, along_depth, state->run_sums, state->in, &from);
     else if (weight->dtype == MOE_F16)
         stream_lines(rows->rows, MOE_F16, along_depth, state->run_sums, state->in, &from);
@@ -64,6 +77,22 @@ static int lines_cross_depth(const moe_row_gemm_desc *desc)
 {
     return !has_extra(desc, MOE_EXTRA_QUANTIZED) && desc->weight.stride[2] != 1 &&
            (!desc->weight2.dtype || desc->weight2.stride[2] != 1);
+}
+
+static int64_t rows_for_layout(const moe_tensor *weight)
+{
+    return !weight->dtype || weight->stride[2] == 1 ? STREAMED_ROWS
+           : weight->stride[1] == 1                 ? GEMV_ROWS
+                                                    : 0;
+}
+
+/* The most rows of a band that is streamed. Streaming sums in another order than packing, so it
+ * would make a token's bits depend on its company. */
+static int64_t streamed_rows(const moe_row_gemm_desc *desc)
+{
+    if (desc->head.flags & MOE_BATCH_INVARIANT || desc->scaling.is_transposed)
+        return 0;
+    return host_min(rows_for_layout(&desc->weight), rows_for_layout(&desc->weight2));
 }
 
 static int64_t run_length(const moe_row_gemm_desc *desc)
@@ -95,7 +124,7 @@ static void load_run_inputs(gemv_state *state, const row_job *job, const band *r
                             const depth_run *run)
 {
     const moe_row_gemm_desc *desc = job->desc;
-    const char *wanted[GEMV_ROWS] = {0};
+    const char *wanted[STREAMED_ROWS] = {0};
     for (int i = 0; i < rows->rows; i++)
         wanted[i] = input_of(job, rows->first + i, run->joined_first);
     if (count_runs(desc) == 1 && memcmp(wanted, state->loaded, sizeof wanted) == 0)
@@ -105,7 +134,7 @@ static void load_run_inputs(gemv_state *state, const row_job *job, const band *r
         widen(state->in[i], wanted[i], desc->in.dtype, 1, run->count);
         span_zero(state->in[i] + run->count, 2 * (int64_t)LANES);
     }
-    if (is_all_mxfp4(desc))
+    if (is_all_mxfp4(desc) && rows->rows <= GEMV_ROWS)
         mxfp4_arrange_inputs(&state->mxfp4, state->in, rows->rows, run->count);
 }
 

@@ -3,6 +3,7 @@
 #ifndef MOE_CPU_KERNELS_ROW_GEMM_H
 #define MOE_CPU_KERNELS_ROW_GEMM_H
 
+#include "backends/cpu/kernels/bands.h"
 #include "backends/cpu/kernels/gemv_split_k.h"
 #include "backends/cpu/kernels/pipeline.h"
 
@@ -77,75 +78,6 @@ static void many_rows_work(const void *job, const cpu_worker *worker)
     run_pipeline(&stages, job, worker);
 }
 
-/* Bands of many rows fill an array from its start, and bands of few from its end. */
-typedef struct band_lists {
-    band *many_end;
-    band *gemv_begin;
-    int64_t gemv_rows;
-} band_lists;
-
-static int64_t most_bands(const moe_row_gemm_desc *desc)
-{
-    return desc->map.rows / BLOCK_ROWS + host_min(desc->map.experts, desc->map.rows) + 1;
-}
-
-static void add_bands(band_lists *lists, int64_t expert, int64_t first, int64_t rows)
-{
-    if (rows > 0 && rows <= lists->gemv_rows) {
-        *--lists->gemv_begin = (band){(int32_t)expert, (int32_t)first, (int32_t)rows};
-        return;
-    }
-    for (int64_t bands = moe_divide_up(rows, BLOCK_ROWS); bands > 0; bands--) {
-        const int64_t height = rows / bands;
-        *lists->many_end++ = (band){(int32_t)expert, (int32_t)first, (int32_t)height};
-        first += height;
-        rows -= height;
-    }
-}
-
-static void list_planned(band_lists *lists, const moe_row_map *map)
-{
-    int64_t done = 0; /* keeps bands apart, whatever the offsets hold */
-    for (int64_t expert = 0; expert < (map->offsets.dtype ? map->experts : 1); expert++) {
-        const host_range rows = host_map_rows(map, expert, expert + 1);
-        const int64_t first = rows.begin > done ? rows.begin : done;
-        if (rows.end > first) {
-            add_bands(lists, expert, first, rows.end - first);
-            done = rows.end;
-        }
-    }
-}
-
-/* Sorts the slots as a plan would, so that both give the same bits. */
-static void list_by_ids(band_lists *lists, const moe_row_map *map, int32_t slots[MOE_MAX_IDS])
-{
-    int32_t experts[MOE_MAX_IDS];
-    int64_t count = 0;
-    for (int32_t slot = 0; slot < map->rows; slot++) {
-        const int64_t top_k = map->ids.shape[1];
-        const int64_t expert = host_get_index(&map->ids, slot / top_k, slot % top_k, map->experts);
-        if (expert < 0 || host_map_row(map, slot) < 0)
-            continue;
-        int64_t place = count++;
-        for (; place > 0 && experts[place - 1] > expert; place--) {
-            experts[place] = experts[place - 1];
-            slots[place] = slots[place - 1];
-        }
-        experts[place] = (int32_t)expert;
-        slots[place] = slot;
-    }
-    for (int64_t first = 0, end = 1; end <= count; end++)
-        if (end == count || experts[end] != experts[first]) {
-            add_bands(lists, experts[first], first, end - first);
-            first = end;
-        }
-}
-
-static int has_lines(const moe_tensor *weight)
-{
-    return !weight->dtype || weight->stride[1] == 1 || weight->stride[2] == 1;
-}
-
 static int64_t dots_bytes(const moe_row_gemm_desc *desc)
 {
     return desc->d_scale.dtype ? desc->map.rows * count_units(desc) * (int64_t)sizeof(moe_real) : 0;
@@ -157,7 +89,8 @@ static int64_t row_gemm_scratch(const void *argument)
     if (has_extra(desc, MOE_EXTRA_JOIN_OUT) &&
         (pairing(desc) == MOE_GATE_INTERLEAVED || has_extra(desc, MOE_EXTRA_GRADIENT)))
         return CPU_DECLINED;
-    return run_sums_bytes(desc) + dots_bytes(desc) + most_bands(desc) * (int64_t)sizeof(band);
+    return run_sums_bytes(desc) + dots_bytes(desc) +
+           most_bands(&desc->map, BLOCK_ROWS) * (int64_t)sizeof(band);
 }
 
 static moe_status run_bands(const moe_launch *launch, row_job job, const band *begin,
@@ -186,11 +119,8 @@ static moe_status row_gemm(const moe_launch *launch, const void *argument)
     const moe_row_gemm_desc *desc = argument;
     char *const dots = (char *)cpu_scratch(launch) + run_sums_bytes(desc);
     band *const begin = (band *)(dots + dots_bytes(desc));
-    band *const end = begin + most_bands(desc);
-    /* Streaming sums in another order, so it would make a token's bits depend on its company. */
-    const int may_stream = !(desc->head.flags & MOE_BATCH_INVARIANT) && has_lines(&desc->weight) &&
-                           has_lines(&desc->weight2) && !desc->scaling.is_transposed;
-    band_lists lists = {begin, end, may_stream ? GEMV_ROWS : 0};
+    band *const end = begin + most_bands(&desc->map, BLOCK_ROWS);
+    band_lists lists = {begin, end, streamed_rows(desc), BLOCK_ROWS};
     row_job job = {.desc = desc,
                    .dots = (moe_real *)dots,
                    .outputs = count_outputs(desc),
@@ -200,12 +130,7 @@ static moe_status row_gemm(const moe_launch *launch, const void *argument)
                                 .scaled_a = desc->scaled_a,
                                 .d_scale = desc->d_scale}};
     int32_t slots[MOE_MAX_IDS];
-    if (has_extra(desc, MOE_EXTRA_IDS)) {
-        list_by_ids(&lists, &desc->map, slots);
-        job.slots = slots;
-    } else {
-        list_planned(&lists, &desc->map);
-    }
+    job.slots = list_bands(&lists, desc, slots);
     for (int64_t slot = 0; desc->d_scale.dtype && slot < desc->map.rows; slot++)
         host_set_slot(&desc->d_scale, slot, 0);
     moe_status status = run_bands(launch, job, begin, lists.many_end, 0);

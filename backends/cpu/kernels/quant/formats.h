@@ -15,6 +15,7 @@ typedef struct quant_lines {
     const moe_encoding *encoding;
     const uint8_t *codes; /* the block that holds the part's first */
     int64_t step;         /* from line to line, in bytes */
+    int64_t ahead;        /* how far to prefetch, in bytes */
     int64_t expert;
     int64_t first_line;
     int64_t first_column;
@@ -36,6 +37,16 @@ static quant_lines quant_lines_of(const moe_desc *head, const moe_tensor *weight
     part.codes = (const uint8_t *)host_data(weight) + expert * moe_stride_bytes(weight, 0) +
                  part.first_line * part.step +
                  (int64_t)((int32_t)part.first_column / traits.values) * traits.bytes;
+    return part;
+}
+
+/* The same lines from a later column on. `skipped` is whole blocks. */
+static inline quant_lines quant_columns_from(const quant_lines *from, int64_t skipped)
+{
+    const moe_traits traits = moe_traits_of(from->encoding->format);
+    quant_lines part = *from;
+    part.codes += skipped / traits.values * traits.bytes;
+    part.first_column += skipped;
     return part;
 }
 
@@ -79,26 +90,59 @@ INLINE moe_line line_of(const quant_lines *from, moe_traits traits, int64_t line
     return result;
 }
 
-/* FP8 goes through 16-bit lanes, which takes half the instructions of its decoder. */
-INLINE void dequantise_fp8_run(moe_real *to, const uint8_t *codes, float scale)
+/* Where a line's values go: to memory, or if `is_dot` into a dot product. */
+typedef struct value_sink {
+    int is_dot;
+    moe_real *to; /* or the other factor */
+    vec sums[CODE_RUN / LANES];
+} value_sink;
+
+INLINE void take_values(value_sink *sink, int64_t first, int i, vec values)
 {
-    uint16_t halves[CODE_RUN];
-    for (int i = 0; i < CODE_RUN; i++) {
-        const uint16_t top = (uint16_t)(codes[i] << 8);
-        halves[i] = (uint16_t)MOE_E4M3_AS_HALF(top);
+    if (sink->is_dot)
+        sink->sums[i] = vec_fma(values, vec_load(sink->to + first + i * LANES), sink->sums[i]);
+    else
+        vec_store(sink->to + first + i * LANES, values);
+}
+
+/* FP8 goes through 16-bit lanes, which takes half the instructions of its decoder. Shifted up, a
+ * signed code is an fp16 but for a second sign in bit 14. That bit must be set for NaN alone, the
+ * only code from which adding one carries into it. The values are too small by
+ * MOE_E4M3_HALF_FACTOR.
+ */
+INLINE void load_fp8(vec to[2], const uint8_t *codes)
+{
+    uint16_t halves[2 * LANES];
+#ifdef TIER_FP8_AS_HALVES
+    vec_store_fp8_as_halves(halves, codes);
+#else
+    for (int i = 0; i < 2 * LANES; i++) {
+        const uint16_t shifted = (uint16_t)((int8_t)codes[i] * 128);
+        halves[i] = shifted ^ ((shifted + 128) & 0x4000);
     }
+#endif
+    to[0] = vec_load_f16(halves);
+    to[1] = vec_load_f16(halves + LANES);
+}
+
+INLINE void dequantise_fp8_run(value_sink *sink, int first, const uint8_t *codes, float scale)
+{
     UNROLL
-    for (int i = 0; i < CODE_RUN; i += LANES)
-        vec_store(to + i, vec_load_f16(halves + i) * MOE_E4M3_HALF_FACTOR * scale);
+    for (int i = 0; i < CODE_RUN / LANES; i += 2) {
+        vec small[2];
+        load_fp8(small, codes + i * LANES);
+        take_values(sink, first, i, small[0] * MOE_E4M3_HALF_FACTOR * scale);
+        take_values(sink, first, i + 1, small[1] * MOE_E4M3_HALF_FACTOR * scale);
+    }
 }
 
 /* `run` codes that share a scale. They are stored last: for all that the compiler knows a store
  * changes the block, whose own scales it would then work out again. */
-INLINE void dequantise_run(moe_real *to, moe_format format, const uint8_t *codes, unsigned column,
-                           int run, float scale, int zero)
+INLINE void dequantise_run(value_sink *sink, int first, moe_format format, const uint8_t *codes,
+                           unsigned column, int run, float scale, int zero)
 {
     if (format == MOE_FORMAT_FP8) {
-        dequantise_fp8_run(to, codes + column, scale);
+        dequantise_fp8_run(sink, first, codes + column, scale);
         return;
     }
     moe_floats values[CODE_RUN / LANES];
@@ -106,11 +150,11 @@ INLINE void dequantise_run(moe_real *to, moe_format format, const uint8_t *codes
     for (int i = 0; i < run / LANES; i++)
         values[i] = moe_decode(format, codes, column | i * LANES, LANES, zero) * scale;
     UNROLL
-    for (int64_t i = 0; i < run / LANES; i++)
-        vec_store(to + i * LANES, __builtin_convertvector(values[i], vec));
+    for (int i = 0; i < run / LANES; i++)
+        take_values(sink, first, i, __builtin_convertvector(values[i], vec));
 }
 
-INLINE void dequantise_line_as(moe_format format, moe_traits traits, moe_real *to,
+INLINE void dequantise_line_as(moe_format format, moe_traits traits, value_sink *sink,
                                const quant_lines *from, int64_t line, int count)
 {
     const moe_line stored = line_of(from, traits, line);
@@ -118,48 +162,72 @@ INLINE void dequantise_line_as(moe_format format, moe_traits traits, moe_real *t
     const unsigned block =
         traits.options & MOE_ANY_BLOCKS ? from->scaling->block_in : traits.block_in;
     const unsigned skipped = (unsigned)from->first_column % traits.values;
-    unsigned within = (unsigned)from->first_column % block;
-    unsigned index = 0;
-    for (int first = 0; first < count; first += run) {
+    const int64_t ahead = from->ahead;
+    int64_t end = block - (unsigned)from->first_column % block;
+    for (int first = 0, index = 0; first < count; index++, end += block) {
         const float scale = moe_line_scale(stored, index);
         const int zero = moe_line_zero(stored, index);
-        const unsigned column = (skipped + first) / run * run;
-        if (traits.values % run == 0 || first + run <= count)
-            dequantise_run(to + first, format, stored.codes, column, run, scale, zero);
-        else
-            for (int i = 0; first + i < count; i += LANES)
-                vec_store(to + first + i,
-                          __builtin_convertvector(moe_decode(format, stored.codes, column + i,
-                                                             count - first - i, zero) *
-                                                      scale,
-                                                  vec));
-        within += run;
-        index += within == block;
-        within = within == block ? 0 : within;
+        const int last = (int)host_min(end, count);
+        do {
+            const unsigned column = (skipped + first) / run * run;
+            __builtin_prefetch(stored.codes + ahead +
+                               column * (uint64_t)traits.bytes / traits.values);
+            if (traits.values % run == 0 || __builtin_expect(first + run <= count, 1))
+                dequantise_run(sink, first, format, stored.codes, column, run, scale, zero);
+            else
+                for (int i = 0; first + i < count; i += LANES) {
+                    const moe_floats values =
+                        moe_decode(format, stored.codes, column + i, count - first - i, zero);
+                    take_values(sink, first + i, 0, __builtin_convertvector(values * scale, vec));
+                }
+            first += run;
+        } while (block > (unsigned)run && first < last);
     }
 }
 
-#define DEQUANTISE_AS(format, ...)                                                                 \
-    case format:                                                                                   \
-        dequantise_line_as(format, moe_traits_of(format), to, from, line, (int)count);             \
-        break;
+INLINE moe_real dot_line_as(moe_format format, moe_real *in, const quant_lines *from, int64_t line,
+                            int count)
+{
+    value_sink sink = {.is_dot = 1, .to = in};
+    dequantise_line_as(format, moe_traits_of(format), &sink, from, line, count);
+    for (int i = 1; i < CODE_RUN / LANES; i++)
+        sink.sums[0] += sink.sums[i];
+    return vec_sum(sink.sums[0]);
+}
+
+/* A function for each, as in one switch the compiler takes every loop for a rare one. Core takes no
+ * codes beside fp64. */
+#define DEFINE_LINE_KERNELS(format, ...)                                                           \
+    static void dequantise_##format(moe_real *to, const quant_lines *from, int64_t line,           \
+                                    int count)                                                     \
+    {                                                                                              \
+        value_sink sink = {.to = to};                                                              \
+        if ((int)REAL != MOE_F64)                                                                  \
+            dequantise_line_as(format, moe_traits_of(format), &sink, from, line, count);           \
+    }                                                                                              \
+    static moe_real dot_##format(moe_real *in, const quant_lines *from, int64_t line, int count)   \
+    {                                                                                              \
+        return (int)REAL != MOE_F64 ? dot_line_as(format, in, from, line, count) : NAN;            \
+    }
+MOE_EACH_FORMAT(DEFINE_LINE_KERNELS)
+
+#define DEQUANTISE_ENTRY(format, ...) [format] = dequantise_##format,
+#define DOT_ENTRY(format, ...) [format] = dot_##format,
 
 /* Writes `count` values, and perhaps more up to a whole run. */
 static void dequantise_line(moe_real *to, const quant_lines *from, int64_t line, int64_t count)
 {
-    if ((int)REAL == MOE_F64) /* core takes no codes beside fp64 */
-        return;
-    if (from->encoding->format == MOE_FORMAT_FP8 && from->scaling->scales.dtype == MOE_F32) {
-        moe_traits usual = moe_traits_of(MOE_FORMAT_FP8);
-        usual.scales = 1 << MOE_F32; /* which spares each run a choice of type */
-        dequantise_line_as(MOE_FORMAT_FP8, usual, to, from, line, (int)count);
-        return;
-    }
-    switch (from->encoding->format) {
-        MOE_EACH_FORMAT(DEQUANTISE_AS)
-    default: /* `query` declines it */
-        break;
-    }
+    static void (*const kernels[])(moe_real *, const quant_lines *, int64_t,
+                                   int) = {MOE_EACH_FORMAT(DEQUANTISE_ENTRY)};
+    kernels[from->encoding->format](to, from, line, (int)count);
+}
+
+/* `in` has zeros after its `count` values, up to a whole vector. */
+static moe_real dot_line(moe_real *in, const quant_lines *from, int64_t line, int64_t count)
+{
+    static moe_real (*const kernels[])(moe_real *, const quant_lines *, int64_t,
+                                       int) = {MOE_EACH_FORMAT(DOT_ENTRY)};
+    return kernels[from->encoding->format](in, from, line, (int)count);
 }
 
 #endif

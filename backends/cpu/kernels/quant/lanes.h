@@ -40,8 +40,8 @@ INLINE moe_ints moe_load_fields(const uint8_t *at, unsigned first, int bits)
     UNROLL
     for (int i = 0; i < LANES; i++)
         places[i] = i * bits;
-    const moe_ints words = (low & (places < 32)) | (high & (places >= 32));
-    return words >> (places % 32 + (int)(LANES * bits < 8 ? first * bits % 8 : 0)) &
+    const moe_ints held = (low & (places < 32)) | (high & (places >= 32));
+    return held >> (places % 32 + (int)(LANES * bits < 8 ? first * bits % 8 : 0)) &
            ((1 << bits) - 1);
 }
 

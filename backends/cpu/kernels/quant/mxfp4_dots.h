@@ -66,7 +66,8 @@ typedef struct mxfp4_state {
 static void mxfp4_fill_tables(mxfp4_state *state)
 {
     static const uint8_t all_codes[CODE_RUN / 2] = {0x10, 0x32, 0x54, 0x76, 0x98, 0xba, 0xdc, 0xfe};
-    dequantise_run(state->values, MOE_FORMAT_MXFP4, all_codes, 0, CODE_RUN, 1, -1);
+    dequantise_run(&(value_sink){.to = state->values}, 0, MOE_FORMAT_MXFP4, all_codes, 0, CODE_RUN,
+                   1, -1);
     state->codes = nibble_table_of(state->values);
     for (uint32_t scale = 0; scale < 256; scale++)
         for (int i = 0; i < RUN_WORDS; i++)
