@@ -13,7 +13,7 @@ from ._device import (
     set_int8_arithmetic,
 )
 from ._experts import experts
-from ._formats import Fp8, Gguf, Int4, Int8, Mxfp4, Nvfp4
+from ._formats import Fp8, Gguf, Int4, Int8, Mxfp4, Nvfp4, quantize
 from ._layer import LayerRouting, SharedExpert, layer
 from ._module import MoE, MoEStatistics
 from ._own_buffers import workspace_size
@@ -22,7 +22,14 @@ from ._plan import Plan, plan
 from ._routing import balance_loss, route, update_bias, z_loss
 from ._rows import combine, combine_product, dispatch, grouped_linear
 from ._torchtitan import patch_torchtitan
-from ._transformers import Changes, from_pretrained, patch, record_routing, replay_routing
+from ._transformers import (
+    Changes,
+    from_pretrained,
+    merge_adapters,
+    patch,
+    record_routing,
+    replay_routing,
+)
 from ._weights import LoRA
 
 _transformers.register_when_imported()
@@ -57,9 +64,11 @@ __all__ = [
     "from_pretrained",
     "grouped_linear",
     "layer",
+    "merge_adapters",
     "patch",
     "patch_torchtitan",
     "plan",
+    "quantize",
     "record_routing",
     "replay_routing",
     "route",

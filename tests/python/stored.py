@@ -1,8 +1,10 @@
 """Writes tiny checkpoints as models are published, each beside its unquantised twin."""
 
+import copy
 import json
 import re
 import shutil
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -112,6 +114,52 @@ def is_packed(model):
     modules = [module for module in model.modules() if hasattr(module, "is_concatenated")]
     names = ("gate_up_proj", "up_proj", "down_proj")
     return [getattr(m, name).numel() == 0 for m in modules for name in names if hasattr(m, name)]
+
+
+def save(model, folder, bound=2**-7):
+    """Stock transformers must read it as it is, unless libmoe warns. Returns whether it warned."""
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        model.save_pretrained(folder)
+    if any("transformers' own loader may misread" in str(each.message) for each in heard):
+        return True
+    stock = type(model).from_pretrained(folder, dtype=torch.bfloat16).state_dict()
+    want = {
+        name: t.bfloat16() for name, t in copy.deepcopy(model).dequantize().state_dict().items()
+    }
+    stock = {name: t.bfloat16() for name, t in stock.items()}
+    torch.testing.assert_close(stock, want, rtol=bound, atol=0)  # it may round a scale to bf16
+    return False
+
+
+def mutate(tensors, name, draw):
+    """Drops, renames, retypes or resizes one tensor. A new type loses nothing, or is of bytes."""
+    tensors = dict(tensors)
+    tensor, how = tensors.pop(name), draw.choice(["drop", "rename", "retype", "resize"])
+    if how == "rename":
+        stem, _, last = name.rpartition(".")
+        endings = ["scale", "weight_scale", "weight_scale_inv", "weight", "bias", last + "s"]
+        names = [f"{stem}.{ending}" for ending in endings]
+        names += [re.sub(r"\d+(\D*)$", r"12\1", name), name.removeprefix("model."), f"x.{name}"]
+        tensors[draw.choice([other for other in names if other not in tensors])] = tensor
+    elif how == "retype":
+        kinds = [
+            torch.float64,
+            torch.float32,
+            torch.int32,
+            torch.uint8,
+            torch.int8,
+            torch.float8_e5m2,
+        ]
+        kind = draw.choice([kind for kind in kinds if kind != tensor.dtype])
+        is_view = kind.itemsize == tensor.element_size()
+        tensors[name] = tensor.view(kind) if is_view else tensor.float().to(kind)
+    elif how == "resize":
+        dim = draw.randrange(tensor.ndim)
+        length = tensor.shape[dim]
+        size = draw.choice([length - 1, length // 2, length + 1, 2 * length])
+        tensors[name] = torch.cat([tensor] * 2, dim).narrow(dim, 0, size).contiguous()
+    return tensors, how
 
 
 transformers.logging.disable_progress_bar()

@@ -114,16 +114,9 @@ def test_adapters_train_and_load_in_stock_peft(folder, device, tmp_path):
     tiny.assert_same_tensors({"": trained}, {"": stock(tokens).logits.float()}, bound(device))
 
 
-def test_the_manual(folder, tmp_path):
-    page = run_examples(
-        "quantised.md", folder=folder, adapter_folder=tmp_path, merged_folder=tmp_path / "merged"
-    )
-    assert page.answer.shape[1] > 4
-    assert len(load_file(tmp_path / "adapter_model.safetensors")) == 2 * 2 * 2
-    assert all(
-        t.is_floating_point() for t in load_file(tmp_path / "merged/model.safetensors").values()
-    )
-    assert page.b.grad.any()
+def test_the_manual(folder):
+    assert run_examples("checkpoints.md", folder=folder).answer.shape[1] > 4
+    assert run_examples("quantised.md").b.grad.any()
 
 
 def test_trainer(folder, tmp_path):
@@ -170,9 +163,9 @@ def test_bad_checkpoints_are_refused(folder):
     with pytest.raises(ValueError, match="which it lacks"):
         libmoe.from_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "gptq"}
+    config["quantization_config"] = {"quant_method": "hqq"}
     (folder / "config.json").write_text(json.dumps(config))
-    with pytest.raises(NotImplementedError, match="gptq"):
+    with pytest.raises(NotImplementedError, match="hqq"):
         libmoe.from_pretrained(folder)
 
 

@@ -10,7 +10,7 @@ import transformers
 import libmoe
 import tiny
 from spy import Spy
-from stored import FP8, UE8M0, fp8, is_packed, mxfp4, write
+from stored import FP8, UE8M0, fp8, is_packed, mutate, mxfp4, save, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:libmoe runs .* with its own activation")
 
@@ -80,6 +80,8 @@ def test_gate_and_up_with_partial_blocks(tmp_path, device, intermediate, form):
     model = checkpoint.load()
     assert is_packed(model) == [True] * 2
     checkpoint.check(model)
+    save(model, tmp_path / "again")
+    checkpoint.check(libmoe.from_pretrained(tmp_path / "again"))
     experts = model.model.layers[0].mlp.experts
     inputs = torch.randn(9, 160).half(), torch.rand(9, 12).topk(3).indices, torch.ones(9, 3)
     want = experts(inputs[0].float(), *inputs[1:])
@@ -158,6 +160,13 @@ def test_a_config_inside_text_config_and_transposed_stacks(tmp_path):
     inner = {**checkpoint.config["text_config"], "quantization_config": blocks(32, 64)}
     checkpoint.check(model := checkpoint.load(config={"text_config": inner}))
     assert is_packed(model) == [True] * 4
+    for format in None, "int4":
+        model = checkpoint.load(config={"text_config": inner}, quantize=format)
+        save(model, tmp_path / str(format))
+        again = libmoe.from_pretrained(tmp_path / str(format), type(model))
+        torch.testing.assert_close(
+            *(m.dequantize().state_dict() for m in (again, model)), rtol=0, atol=0
+        )
 
 
 def test_the_text_model_of_a_checkpoint_with_a_tower(tmp_path):
@@ -239,36 +248,6 @@ def test_a_tensor_with_no_place_is_named(qwen_fp8, extra):
 def test_a_bad_block_is_named(qwen_fp8, sides):
     with pytest.raises(ValueError, match="weight_block_size"):
         qwen_fp8.load(config={"quantization_config": blocks(*sides)})
-
-
-def mutate(tensors, name, draw):
-    """Drops, renames, retypes or resizes one tensor. A new type loses nothing, or is of bytes."""
-    tensors = dict(tensors)
-    tensor, how = tensors.pop(name), draw.choice(["drop", "rename", "retype", "resize"])
-    if how == "rename":
-        stem, _, last = name.rpartition(".")
-        endings = ["scale", "weight_scale", "weight_scale_inv", "weight", "bias", last + "s"]
-        names = [f"{stem}.{ending}" for ending in endings]
-        names += [re.sub(r"\d+(\D*)$", r"12\1", name), name.removeprefix("model."), f"x.{name}"]
-        tensors[draw.choice([other for other in names if other not in tensors])] = tensor
-    elif how == "retype":
-        kinds = [
-            torch.float64,
-            torch.float32,
-            torch.int32,
-            torch.uint8,
-            torch.int8,
-            torch.float8_e5m2,
-        ]
-        kind = draw.choice([kind for kind in kinds if kind != tensor.dtype])
-        is_view = kind.itemsize == tensor.element_size()
-        tensors[name] = tensor.view(kind) if is_view else tensor.float().to(kind)
-    elif how == "resize":
-        dim = draw.randrange(tensor.ndim)
-        length = tensor.shape[dim]
-        size = draw.choice([length - 1, length // 2, length + 1, 2 * length])
-        tensors[name] = torch.cat([tensor] * 2, dim).narrow(dim, 0, size).contiguous()
-    return tensors, how
 
 
 @pytest.mark.filterwarnings("ignore:libmoe holds")

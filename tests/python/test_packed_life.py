@@ -12,14 +12,21 @@ from safetensors.torch import load_file, save_file
 
 import libmoe
 import tiny
+from published import KINDS
 from stored import FP8, fp8, is_packed, mxfp4, write
 
 EXPERTS = ["gate_up_proj", "down_proj"]
 
 
-@pytest.fixture(scope="module", params=["fp8", "mxfp4"])
+LATER = [pytest.param(kind, marks=pytest.mark.large) for kind in ("nvfp4", "gptq")]
+
+
+@pytest.fixture(scope="module", params=["fp8", "mxfp4", *LATER])
 def checkpoint(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
+    if request.param in ("nvfp4", "gptq"):
+        encode, config = KINDS[request.param]()
+        return write(folder, tiny.causal_model(), encode, encode, config)
     if request.param == "fp8":
         return write(folder, tiny.causal_model(moe_intermediate_size=192), fp8(), fp8(), FP8)
     model = tiny.causal_model("gpt_oss", intermediate_size=96)
@@ -79,7 +86,10 @@ def test_it_dequantises(checkpoint, tmp_path):
     checkpoint.check(model)
     checkpoint.check(in_stock_transformers(model, tmp_path))
     want = load_file(checkpoint.folder.with_name("plain") / "model.safetensors")
-    torch.testing.assert_close(load_file(tmp_path / "model.safetensors"), want, rtol=0, atol=0)
+    last_bit = 2**-22 * any("global_scale" in name for name in checkpoint.tensors)  # a divisor
+    torch.testing.assert_close(
+        load_file(tmp_path / "model.safetensors"), want, rtol=last_bit, atol=0
+    )
 
 
 @pytest.mark.parametrize("targets", [EXPERTS, ["down_proj"]])
@@ -90,8 +100,10 @@ def test_adapters_merge(checkpoint, tmp_path, targets):
     assert is_packed(merged) == [len(targets) == 1, False] * 2
     tiny.assert_same_tensors(logits(merged, checkpoint), want)
     if len(targets) == 1:
-        with pytest.raises(ValueError, match="not serializable"):
-            merged.save_pretrained(tmp_path)
+        with pytest.warns(UserWarning, match="misread experts of which only some are quantised"):
+            merged.save_pretrained(tmp_path / "half")
+        half = libmoe.from_pretrained(tmp_path / "half")
+        tiny.assert_same_tensors(logits(half, checkpoint), want)
         merged.dequantize()
     tiny.assert_same_tensors(logits(in_stock_transformers(merged, tmp_path), checkpoint), want)
 

@@ -73,6 +73,17 @@ def test_the_recipes(tmp_path, monkeypatch):
     settings |= {"per_device_train_batch_size": 4, "use_cpu": True, "bf16": False}
     settings |= {"gradient_checkpointing": True, "save_strategy": "no", "report_to": "none"}
 
+    texts = datasets.Dataset.from_dict({"text": lines})
+    folders = {name: tmp_path / name for name in ("adapter_folder", "merged_folder")}
+    page = run_examples(
+        "fine-tuning.md", name=checkpoint.folder, texts=texts, settings=settings, **folders
+    )
+    losses = [entry["loss"] for entry in page.trainer.state.log_history if "loss" in entry]
+    assert losses[-1] < 0.9 * losses[0]
+    stock = transformers.AutoModelForCausalLM.from_pretrained(page.merged_folder)
+    adapted = libmoe.from_pretrained(page.adapter_folder, quantize="nvfp4")
+    tiny.assert_same_tensors(*({"": m(checkpoint.tokens).logits} for m in (stock, adapted)))
+
     replay, replays = libmoe.replay_routing, []
 
     def counted_replay(model, routing):
@@ -85,7 +96,7 @@ def test_the_recipes(tmp_path, monkeypatch):
         "transformers.md",
         folder=str(checkpoint.folder),
         settings=settings,
-        texts=datasets.Dataset.from_dict({"text": lines}),
+        texts=texts,
         prompts=datasets.Dataset.from_dict({"prompt": lines}),
         reward=lambda completions, **_: [float(text.count("1")) for text in completions],
     )

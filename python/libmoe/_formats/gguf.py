@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._arguments import check_choice
-from .quantised import Projection, Quantised
+from .quantised import Block, Projection, Quantised
 
 TYPES = (
     "Q4_0",
@@ -37,3 +37,12 @@ class Gguf(Quantised):
         check_choice(name + ".type", self.type, TYPES)
         kind = "gguf_mxfp4" if self.type == "MXFP4" else self.type.lower()
         return Projection(self._field(name, "blocks", torch.uint8), format=kind)
+
+    def _block(self) -> Block:
+        return 1, 256 if self.type.endswith(("_K", "_XS")) else 32
+
+    def _values(self) -> Tensor:
+        import gguf
+
+        values = gguf.dequantize(self.blocks.cpu().numpy(), gguf.GGMLQuantizationType[self.type])
+        return torch.from_numpy(values).to(self.blocks.device)

@@ -1,15 +1,17 @@
 """Integers in groups of inputs: a value is (code - zero point) * scale."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
-from .quantised import FLOATS, Projection, Quantised, block_in
+from .quantised import FLOATS, Block, Projection, block_in
+from .scaled import Scaled, from_nibbles, nibbles, spread
 
 
 @dataclass(frozen=True, eq=False)
-class _Integers(Quantised):
+class _Integers(Scaled):
     codes: Tensor
     scales: Tensor
     group: int
@@ -27,6 +29,45 @@ class _Integers(Quantised):
             zero_points=zero_points,
             format=kind,
         )
+
+    def _block(self) -> Block:
+        return 1, self.group
+
+    def _range(self) -> tuple[int, int]:
+        limits = torch.iinfo(self.codes.dtype)
+        return (0, 15) if isinstance(self, Int4) else (limits.min, limits.max)
+
+    def _middle(self) -> int:
+        return (sum(self._range()) + 1) // 2
+
+    def _zeros(self) -> Tensor | int:
+        """For each group, or for all."""
+        return self._middle() if self.zero_points is None else self.zero_points.float()
+
+    def _each_zero(self, shape: tuple[int, ...]) -> Tensor | int:
+        zeros = self._zeros()
+        return zeros if isinstance(zeros, int) else spread(zeros, self._block(), shape)
+
+    def _multipliers(self) -> Tensor:
+        return self.scales.float()
+
+    def _elements(self) -> Tensor:
+        codes = nibbles(self.codes) if isinstance(self, Int4) else self.codes
+        return codes.float() - self._each_zero(codes.shape)
+
+    def _with_elements(self, elements: Tensor) -> Self:
+        codes = elements.round().add_(self._each_zero(elements.shape)).clamp_(*self._range())
+        codes = codes.to(self.codes.dtype)
+        return replace(self, codes=from_nibbles(codes) if isinstance(self, Int4) else codes)
+
+    def _block_fields(self, low: Tensor, high: Tensor) -> dict[str, Tensor]:
+        least, most = self._range()
+        span = 2 * high.maximum(-low) if self.zero_points is None else high - low
+        scales = (span / (most - least)).to(self.scales.dtype)
+        if self.zero_points is None:
+            return {"scales": scales}
+        zeros = (least - (low / scales).nan_to_num(0)).round().clamp(least, most)
+        return {"scales": scales, "zero_points": zeros.to(self.codes.dtype)}
 
 
 @dataclass(frozen=True, eq=False)

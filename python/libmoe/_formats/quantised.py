@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .._arguments import check_count, check_tensor
 
+Block = tuple[int, int]  # outputs, inputs
+
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 
@@ -39,6 +41,18 @@ class Quantised(ABC):
     @abstractmethod
     def _projection(self, name: str) -> Projection:
         """Checks what the library cannot, and calls this weight `name` if it is refused."""
+
+    def _block(self) -> Block:
+        """The values that share a scale. Only a format that checkpoints hold needs this."""
+        raise NotImplementedError
+
+    def _values(self) -> Tensor:
+        """Of a single matrix, in fp32. Likewise."""
+        raise NotImplementedError
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """By their fields' names. The codes come first."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def _field(self, name: str, field: str, *dtypes: torch.dtype) -> Tensor:
         """One of this weight's tensors, which must be frozen and have one of these types."""

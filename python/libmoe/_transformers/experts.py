@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from .._activation import Activation, activate
-from .._experts import experts
+from .._experts import GateUp, experts
 from .._plan import plan
 from .._routing import route
 from .._rows import combine, grouped_linear
 from .._tensors import restore
 from .._torch_private import constant
-from .._weights import Fp8, LoRA, Mxfp4, Weight
+from .._weights import LoRA
 from .activations import activation_of
 from .interface import eager_forward, unknown_flag
 from .invariance import invariant_linears
@@ -26,13 +26,15 @@ OWN_ACTIVATION = ", with its own activation between the GEMMs"
 Adapters = dict[str, tuple[Tensor, Tensor]]
 
 
-def _adapted(
-    weight: Tensor | Mxfp4 | Fp8, name: str, adapters: Adapters | None, is_transposed: bool
-) -> Weight:
+def _adapted(weight: Any, name: str, adapters: Adapters | None, is_transposed: bool) -> Any:
     if not adapters or name not in adapters:
         return weight
     left, right = adapters[name]
-    return LoRA(weight, left.mT, right.mT) if is_transposed else LoRA(weight, right, left)
+    a, b = (left.mT, right.mT) if is_transposed else (right, left)
+    if isinstance(weight, tuple):
+        halves = b.chunk(2, 1)
+        return LoRA(weight[0], a, halves[0]), LoRA(weight[1], a, halves[1])
+    return LoRA(weight, a, b)
 
 
 @constant
@@ -52,7 +54,7 @@ def _run(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    parameters: tuple[Weight, Weight, Tensor | None, Tensor | None],
+    parameters: tuple[GateUp, Any, Any, Tensor | None],
     activation: Activation | Callable[[Tensor], Tensor],
     norm: Callable[[Tensor, Tensor], Tensor] | None = None,
     weight_on_input: bool = False,
@@ -67,10 +69,15 @@ def _run(
     if isinstance(activation, Activation) and norm is None:
         y = experts(tokens, ids, weights, *parameters, activation, weight_on_input=weight_on_input)
         return y.to(x.dtype)
-    count = (plain[0] if plain else bases[0].scales).shape[0]  # type: ignore[union-attr]
+    count = (plain or [*bases[1]._tensors().values()])[0].shape[0]  # type: ignore[union-attr]
     order = plan(ids, count)
     before, after = (weights, None) if weight_on_input else (None, weights)
-    z = grouped_linear(tokens, first, order, first_bias, weights=before, x_at="token")
+    halves = zip(first, first_bias or (None, None), strict=True) if isinstance(first, tuple) else ()
+    parts = [
+        grouped_linear(tokens, weight, order, bias, weights=before, x_at="token")
+        for weight, bias in [*halves] or [(first, first_bias)]
+    ]
+    z = torch.cat(parts, -1) if parts[1:] else parts[0]
     a = activate(z, activation) if isinstance(activation, Activation) else activation(z)
     rows = grouped_linear(a.to(z.dtype), down, order, down_bias)
     if norm is not None:  # unused rows, which are zero and never read, pass for any expert's
@@ -90,6 +97,7 @@ def experts_forward(
 ) -> Any:
     """What `experts_implementation="libmoe"` runs."""
     operands = hidden_states, top_k_index, top_k_weights
+    adapters = module._adapters if "_adapters" in module.__dict__ else adapters
     if unknown := unknown_flag(module) or ("further arguments" if more or options else None):
         why = f"{type(module).__name__} has {unknown}, which libmoe does not know"
         if adapters or is_quantised(module):
@@ -108,6 +116,7 @@ def experts_forward(
     first_bias = down_bias = None
     if module.has_bias:
         first_bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
+        first_bias = first_bias.chunk(2, 1) if isinstance(first, tuple) else first_bias
         down_bias = module.down_proj_bias
     activation: Any = activation_of(module)
     if activation is None:

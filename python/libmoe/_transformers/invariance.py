@@ -30,5 +30,5 @@ class _Linears(TorchFunctionMode):
 
 
 def invariant_linears() -> contextlib.AbstractContextManager[Any]:
-    """For products and norms inside a submodule, which is still called for its hooks and adapters."""
+    """For products and norms in a submodule, which is still called for its hooks and adapters."""
     return _Linears() if Device.flags & MOE_BATCH_INVARIANT else contextlib.nullcontext()

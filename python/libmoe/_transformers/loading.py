@@ -7,7 +7,9 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .checkpoints.formats import METHODS
+from .._arguments import check_choice
+from .._formats.quantise import MULTIPLES
+from .checkpoints.formats import check_config
 from .patching import Changes, take_experts
 
 _HUB_OPTIONS = (
@@ -39,22 +41,58 @@ def _has_files(name: Any, options: dict[str, Any]) -> bool:
     return not (find and find(name, options.get("subfolder", ""), None, None))
 
 
-def _load(loader: Any, name: Any, config: Any, options: dict[str, Any]) -> Any:
-    from .checkpoints.quantizer import PackedConfig, Unquantised
+def _request(name: Any, config: Any, format: str | None, options: dict[str, Any]) -> Any:
+    from transformers.distributed.configuration_utils import DistributedConfig
 
-    original = _pop_quantisation(config)
-    method = original.get("quant_method")
-    if original and str(getattr(method, "value", method)).lower() not in METHODS:
-        raise NotImplementedError(f"{name}: libmoe takes MXFP4 and FP8 weights, got {original}")
+    from .checkpoints.quantizer import Request
+
+    check_config(name, original := _pop_quantisation(config))
+    if (distributed := copy.deepcopy(options.get("distributed_config"))) is not None:
+        is_dict = isinstance(distributed, dict)
+        distributed = DistributedConfig.from_dict(distributed) if is_dict else distributed
+    elif "tp_plan" in options or "tp_size" in options:
+        distributed = DistributedConfig(
+            tp_plan=options.get("tp_plan"), tp_size=options.get("tp_size")
+        )
+    return Request(original, bool(options.get("ignore_mismatched_sizes")), format, distributed)
+
+
+def _with_request(request: Any, options: dict[str, Any]) -> dict[str, Any]:
+    from .checkpoints.quantizer import PackedConfig
+
+    others = {key: value for key, value in options.items() if key not in ("tp_plan", "tp_size")}
+    others |= {"distributed_config": request.distributed} if request.distributed else {}
+    return {**others, "quantization_config": PackedConfig(request)}
+
+
+def _load_gguf(loader: Any, name: Any, config: Any, file: Any, request: Any, options: Any) -> Any:
+    """transformers gets a state dict of names alone, and our quantizer reads every tensor."""
+    request.weights, config.name_or_path = file.weights(), os.fspath(name)
+    state = {key: weight.codes for weight in request.weights for key in weight.keys}
+    options = {key: value for key, value in options.items() if key != "gguf_file"}
+    if (options.get("dtype") or options.get("torch_dtype") or "auto") == "auto":
+        options["dtype"] = config.dtype or "float32"
+    if not hasattr(loader, "config_class"):
+        loader = loader._model_mapping[type(config)]
+    loaded = loader.from_pretrained(
+        None, config=config, state_dict=state, **_with_request(request, options)
+    )
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    model.name_or_path = model.config.name_or_path = os.fspath(name)
+    return loaded
+
+
+def _load(loader: Any, name: Any, config: Any, request: Any, options: dict[str, Any]) -> Any:
+    from .checkpoints.quantizer import Unquantised
+
     if _has_files(name, options):
-        packing = PackedConfig(original, may_resize=bool(options.get("ignore_mismatched_sizes")))
         try:
-            ours = {**options, "quantization_config": packing}
+            ours = _with_request(request, options)
             return loader.from_pretrained(name, config=copy.deepcopy(config), **ours)
         except Unquantised:
             options = {**options, "force_download": False}
-    elif original:
-        raise NotImplementedError(f"{name}: quantised weights must come from a checkpoint's files")
+    elif request.original or request.format:
+        raise NotImplementedError(f"{name}: packed weights must come from a checkpoint's files")
     return loader.from_pretrained(name, config=config, **options)
 
 
@@ -81,28 +119,52 @@ def _load_adapted(
     return loaded
 
 
-def from_pretrained(name: str | os.PathLike[str], model_class: Any = None, **options: Any) -> Any:
-    """transformers' `from_pretrained`, with the experts on libmoe and, if MXFP4 or FP8, packed.
+def from_pretrained(
+    name: str | os.PathLike[str],
+    model_class: Any = None,
+    *,
+    quantize: str | None = None,
+    **options: Any,
+) -> Any:
+    """transformers' `from_pretrained`, with the experts on libmoe and, if quantised, packed.
 
     `model_class` is `AutoModelForCausalLM` by default. The options go to its `from_pretrained`.
+    `quantize` is a format of `libmoe.quantize`, to which the experts are rounded as they load.
     A PEFT adapter's folder gives its base model, with the adapter loaded.
     A checkpoint whose tensors do not fit the model is refused, naming the first such tensor.
     Experts that libmoe cannot run, or cannot keep packed, get a warning.
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    if quantize is not None:
+        check_choice("quantize", quantize, tuple(MULTIPLES))
+        if options.get("quantization_config") is not None:
+            raise ValueError("quantize: cannot be combined with a quantization_config")
     where = {key: options[key] for key in _HUB_OPTIONS if key in options}
     if base := _base_of_adapter(name, where):
-        return _load_adapted(name, base, model_class, where, options)
-    config: Any = copy.deepcopy(options.pop("config", None)) or name
-    if isinstance(config, (str, os.PathLike)):
+        return _load_adapted(name, base, model_class, where, {**options, "quantize": quantize})
+    config, file = copy.deepcopy(options.pop("config", None)), None
+    if options.get("gguf_file") is not None:
+        from .checkpoints.gguf import open_gguf
+
+        file, config = open_gguf(name, options["gguf_file"], config, where)
+    if isinstance(config := config or name, (str, os.PathLike)):
         trust = options.get("trust_remote_code")
         config = AutoConfig.from_pretrained(config, trust_remote_code=trust, **where)
     for key in [*options]:  # transformers applies such overrides only to a config that it loads
-        if key not in ("dtype", "torch_dtype") and hasattr(config, key):
+        if key not in ("dtype", "torch_dtype", "distributed_config") and hasattr(config, key):
             setattr(config, key, options.pop(key))
-    loaded = _load(model_class or AutoModelForCausalLM, name, config, options)
-    changes = take_experts(loaded[0] if options.get("output_loading_info") else loaded)
+    loader, request = model_class or AutoModelForCausalLM, _request(name, config, quantize, options)
+    if file:
+        loaded = _load_gguf(loader, name, config, file, request, options)
+    else:
+        loaded = _load(loader, name, config, request, options)
+    model = loaded[0] if options.get("output_loading_info") else loaded
+    if request.distributed is not None:
+        from .checkpoints.sharding import note_shares
+
+        note_shares(model)
+    changes = take_experts(model)
     if changes.left or not changes.changed:
         warnings.warn(str(Changes(left=changes.left)), stacklevel=2)
     return loaded

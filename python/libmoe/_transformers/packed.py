@@ -1,20 +1,29 @@
 """Experts modules whose weights are still quantised."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from .._formats import Fp8, Mxfp4, Nvfp4, Quantised
+from .._formats.fp8 import multipliers
 from .._torch_private import as_plain_tensors, constant
-from .._weights import Fp8, Mxfp4
 from .checkpoints.fp8 import Fp8Blocks
-from .checkpoints.stored import WHOLE, Block, StoredQuantised, multipliers
+from .checkpoints.stored import WHOLE
 from .interface import PROJECTIONS
+from .shares import is_sharded
 
 NEEDS_PATCH = (
     "an update cannot be added to quantised experts: call libmoe.patch(model) once it has its "
     "adapters"
 )
+
+# The field of a format that has one row for several outputs.
+SHARED_BY_ROWS: dict[type, str] = {Fp8: "scales", Nvfp4: "tensor_scale"}
+
+_FP8_SUFFIXES = {"weight": "_codes", "scales": "_scale_bits"}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 class Outline(nn.Parameter):
@@ -52,10 +61,33 @@ class Outline(nn.Parameter):
 
 
 class Packing(NamedTuple):
-    """How a module holds one projection. Its planes are integers, which a cast leaves alone."""
+    """How a module holds one projection: each of its tensors as a plane.
 
-    kind: type[StoredQuantised]
-    block: Block
+    A plane is a parameter with a row for each expert. It is of integers, which a cast leaves alone.
+    """
+
+    kind: Any
+    types: dict[str, torch.dtype]
+    """Of the fields that are tensors."""
+    settings: dict[str, Any]
+    """The other fields."""
+    suffixes: tuple[str, ...]
+    """What a module adds to the projection's name, for each plane."""
+
+    @staticmethod
+    def of(weight: Quantised) -> "Packing":
+        types = {field: tensor.dtype for field, tensor in weight._tensors().items()}
+        settings = {field: value for field, value in vars(weight).items() if field not in types}
+        suffixes = (_FP8_SUFFIXES[f] if isinstance(weight, Fp8) else f"_{f}" for f in types)
+        return Packing(type(weight), types, settings, tuple(suffixes))
+
+    def planes_of(self, weight: Quantised) -> list[Tensor]:
+        return [getattr(weight, f).view(_INTEGERS[kind.itemsize]) for f, kind in self.types.items()]
+
+    def weight(self, planes: Sequence[Tensor]) -> Any:
+        """Of all the experts or of one, as the planes are."""
+        pairs = zip(self.types.items(), planes, strict=True)
+        return self.kind(**{f: plane.view(kind) for (f, kind), plane in pairs}, **self.settings)
 
 
 def packings(module: nn.Module) -> dict[str, Packing]:
@@ -63,8 +95,24 @@ def packings(module: nn.Module) -> dict[str, Packing]:
     return module._packing if "_packing" in module.__dict__ else {}  # type: ignore[return-value]
 
 
-def _planes(module: Any, name: str) -> list[Tensor]:
-    return [getattr(module, name + suffix) for suffix in packings(module)[name].kind.PLANES]
+def planes_in(module: Any, name: str) -> list[Tensor]:
+    return [getattr(module, name + suffix) for suffix in packings(module)[name].suffixes]
+
+
+def expert_in(module: Any, name: str, index: int) -> Any:
+    """One expert's matrix of a packed projection."""
+    return packings(module)[name].weight([plane[index] for plane in planes_in(module, name)])
+
+
+def check_whole(module: Any, action: str) -> None:
+    """Refuses an action that needs all of a module's packed experts at hand."""
+    if not all(hasattr(module, name) for name in packings(module)):
+        raise NotImplementedError(f"{action}: some of the experts are offloaded")
+    if any(is_sharded(plane) for name in packings(module) for plane in planes_in(module, name)):
+        raise NotImplementedError(
+            f"{action}: the experts are sharded across ranks; save the adapters, and load them "
+            "in one process"
+        )
 
 
 def _keep_outlines(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
@@ -76,7 +124,7 @@ def _keep_outlines(module: nn.Module, state: dict[str, Tensor], prefix: str, *_:
 def add_outlines(module: Any) -> None:
     """In place of the meta tensors that have stood for its packed projections while it loaded."""
     for name in packings(module):
-        weight, device = vars(module).pop(name), _planes(module, name)[0].device
+        weight, device = vars(module).pop(name), planes_in(module, name)[0].device
         if device.type != "meta":  # if offloaded, accelerate knows its parameters as they are
             empty = torch.empty(*weight.shape, 0, dtype=weight.dtype, device=device)
             setattr(module, name, Outline(empty, requires_grad=False))
@@ -88,13 +136,12 @@ def add_outlines(module: Any) -> None:
 
 def unpack(module: Any, name: str, dtype: torch.dtype | None = None) -> None:
     """Makes a packed projection an ordinary parameter, by default of the model's type."""
-    (kind, block), outline = packings(module)[name], getattr(module, name)
-    values = kind.from_planes(_planes(module, name), block).values(
-        outline.device, dtype or outline.dtype
-    )
-    values = values.mT.contiguous() if module.is_transposed else values
+    outline = getattr(module, name)
+    values = torch.empty(outline.shape, dtype=dtype or outline.dtype, device=outline.device)
+    for index, matrix in enumerate(values.mT if module.is_transposed else values):
+        matrix.copy_(expert_in(module, name, index)._values())
     setattr(module, name, nn.Parameter(values, requires_grad=False))
-    for suffix in kind.PLANES:
+    for suffix in packings(module)[name].suffixes:
         delattr(module, name + suffix)
     del module._packing[name]
 
@@ -143,10 +190,21 @@ def _from_transformers(module: Any, name: str, scales: Tensor) -> Mxfp4 | Fp8 | 
     return Fp8(codes, multipliers(ready.scales), ready.block) if ready else None
 
 
-def weight_of(module: Any, name: str) -> Tensor | Mxfp4 | Fp8:
-    """One of a module's projections, as [E, out, in]."""
+def _by_tensor_scale(weight: Nvfp4) -> Nvfp4 | tuple[Nvfp4, Nvfp4]:
+    """A gate and an up that were stored apart each have their own."""
+    overall = weight.tensor_scale[..., 0]
+    if overall.shape[1] == 1:
+        return Nvfp4(weight.codes, weight.scales, overall[:, 0])
+    codes, scales = weight.codes.chunk(2, 1), weight.scales.chunk(2, 1)
+    overall = overall.T.contiguous()
+    return Nvfp4(codes[0], scales[0], overall[0]), Nvfp4(codes[1], scales[1], overall[1])
+
+
+def weight_of(module: Any, name: str) -> Tensor | Quantised | tuple[Quantised, Quantised]:
+    """One of a module's projections, as [E, out, in], or its gate and up as a pair."""
     if packing := packings(module).get(name):
-        return packing.kind.weight(_planes(module, name), packing.block)
+        packed: Quantised = packing.weight(planes_in(module, name))
+        return _by_tensor_scale(packed) if isinstance(packed, Nvfp4) else packed
     if (scales := getattr(module, f"{name}_scale_inv", None)) is None:
         weight = plain_weight(module, name)
         return weight.mT if module.is_transposed else weight

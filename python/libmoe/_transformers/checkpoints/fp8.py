@@ -2,25 +2,26 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._weights import Fp8
+from ..._formats.fp8 import Fp8, multipliers
+from ..._formats.quantised import Block
 from .stored import (
     MX_BLOCK,
     WHOLE,
-    Block,
+    Config,
     StoredQuantised,
     Tensors,
+    declared,
     describe,
     exponents,
     find_scales,
     is_wide,
-    multipliers,
     refuse,
 )
 
@@ -28,10 +29,8 @@ from .stored import (
 class Fp8Blocks(StoredQuantised):
     """A byte for each value, and a multiplier for each block, channel or matrix."""
 
-    PLANES = ("_codes", "_scale_bits")
-
     @classmethod
-    def claim(cls, name: str, tensors: Tensors) -> StoredQuantised | None:
+    def claim(cls, name: str, tensors: Tensors, config: Config) -> StoredQuantised | None:
         codes = tensors[name]
         if is_wide(codes) and f"{name}_scale_inv" in tensors:  # perhaps codes that were widened
             codes = codes.to(torch.float8_e4m3fn)
@@ -42,7 +41,7 @@ class Fp8Blocks(StoredQuantised):
             return None
         if (scales := find_scales(name, tensors)) is None:
             return None
-        if codes.ndim < 2:
+        if codes.ndim not in (2, 3):
             raise refuse(name, f"expected a matrix beside {scales}, got {describe(codes)}")
         return cls(name, (name, scales), codes, tensors[scales], (WHOLE, WHOLE))
 
@@ -56,8 +55,8 @@ class Fp8Blocks(StoredQuantised):
             return replace(self, scales=whole, block=(WHOLE, WHOLE))
         if block[1] == WHOLE and [n for n in scales.shape if n > 1] == [n for n in grid if n > 1]:
             scales = scales.reshape(grid)
-        if scales.shape == grid:
-            return replace(self, scales=scales, block=block)
+        if scales.shape in (grid, (grid[0], 1, grid[-1], 1)):  # the second is ModelOpt's
+            return replace(self, scales=scales.reshape(grid), block=block)
         # Gate and up may have been joined after each got its own blocks, the last a partial one.
         half = rows // 2
         blocks = -(-half // block[0])
@@ -75,19 +74,21 @@ class Fp8Blocks(StoredQuantised):
         return rows, columns
 
     @classmethod
-    def settle(cls, weights: Sequence[Any], config: Mapping[str, Any]) -> Sequence[StoredQuantised]:
+    def settle(cls, weights: Sequence[Any], config: Config) -> Sequence[StoredQuantised]:
         """One block must fit them all: the config's, unless that fits none of them.
 
         A grid that has lost a row would by itself imply a larger block, and so wrong values.
         """
-        declared = tuple(config.get("weight_block_size") or ())
-        if declared and (len(declared) != 2 or not all(type(n) is int and n > 0 for n in declared)):
-            raise refuse("weight_block_size", f"expected two positive integers, got {declared}")
-        blocks: list[Any] = [declared] if declared else []
-        if not declared or not any(weight.in_blocks(blocks[0]) for weight in weights):
+        given = tuple(
+            config.get("weight_block_size") or [*declared(config, "block_structure"), ()][0]
+        )
+        if given and (len(given) != 2 or not all(type(n) is int and n > 0 for n in given)):
+            raise refuse("weight_block_size", f"expected two positive integers, got {given}")
+        blocks: list[Any] = [given] if given else []
+        if not given or not any(weight.in_blocks(blocks[0]) for weight in weights):
             blocks += [(WHOLE, WHOLE), (1, WHOLE), (128, 128), (1, MX_BLOCK)]
             blocks.append(max(weights, key=lambda weight: weight.scales.numel())._own_block())
-            blocks = blocks[:1] if declared and len(weights) == 1 else blocks
+            blocks = blocks[:1] if given and len(weights) == 1 else blocks
         tries = []
         for block in blocks:
             tries.append([weight.in_blocks(block) for weight in weights])
@@ -99,15 +100,6 @@ class Fp8Blocks(StoredQuantised):
         sides = " x ".join("all" if n == WHOLE else str(n) for n in blocks[best])
         why = f"its {describe(weight.scales)} do not fit {weight.name}, {describe(weight.codes)}"
         raise refuse(weight.keys[1], f"{why}, in blocks of {sides}")
-
-    @staticmethod
-    def weight(planes: Sequence[Tensor], block: Block) -> Fp8:
-        return Fp8(planes[0].view(torch.float8_e4m3fn), planes[1].view(torch.float32), block)
-
-    @classmethod
-    def from_planes(cls, planes: Sequence[Tensor], block: Block) -> StoredQuantised:
-        weight = cls.weight(planes, block)
-        return cls("", (), weight.weight, weight.scales, block)
 
     def for_kernels(self, is_flipped: bool) -> StoredQuantised | None:
         turned = self
@@ -121,11 +113,8 @@ class Fp8Blocks(StoredQuantised):
             return None
         return replace(turned, block=(rows if height == WHOLE else height, width))
 
-    def planes(self) -> tuple[Tensor, ...]:
-        return self.codes.view(torch.uint8), self._scale_rows().view(torch.int32)
-
-    def _elements(self, codes: Tensor) -> Tensor:
-        return codes.float()
+    def read(self, device: Any) -> Fp8:
+        return Fp8(self.codes.to(device), multipliers(self.scales.to(device)), self.block)
 
 
 def _unlike(weights: Sequence[Any], kind: Callable[[Any], Any]) -> tuple[Any, Any] | None:
@@ -141,7 +130,7 @@ def _could_be_exponents(scales: Tensor) -> bool:
     return bool(scales.any()) if scales.dtype == torch.uint8 else exponents(scales) is not None
 
 
-def _check_types(weights: Sequence[StoredQuantised], config: Mapping[str, Any]) -> None:
+def _check_types(weights: Sequence[StoredQuantised], config: Config) -> None:
     """Any bytes would pass for codes or exponents, so one tensor's type may not stand out."""
     if pair := _unlike(weights, lambda weight: weight.codes.dtype):
         odd, usual = pair

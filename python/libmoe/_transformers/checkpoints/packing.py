@@ -1,66 +1,180 @@
-"""Builds a module's packed projections from quantised weights, without dequantising them."""
+"""Builds a module's packed projections from stored weights, an expert at a time.
+
+transformers' converter runs on the rows' numbers, which says where each row of a projection is
+stored. Only the experts that this rank holds are then read.
+"""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from ..._formats import Fp8, Quantised
+from ..._formats.quantise import blank, finite
 from ..interface import PROJECTIONS, unknown_flag, uses_interface
-from .stored import Block, StoredQuantised
+from ..packed import SHARED_BY_ROWS, Packing
+from ..shares import held, is_sharded
+from .nvfp4 import Nvfp4Blocks
+from .stored import Stored, StoredQuantised
 from .survey import Group
 
 # transformers' conversions that only stack matrices or move their rows.
 _ON_ROWS = {"MergeModulelist", "Concatenate", "Interleave", "ErnieFuseAndSplitTextVisionExperts"}
 
 
+def origins(group: Group, model: Any, shapes: Sequence[tuple[int, ...]]) -> dict[str, Tensor]:
+    """By projection, [E, out]: each row's number among all the rows of weights of these shapes."""
+    counts = [math.prod(shape[:-1]) for shape in shapes]
+    numbers = torch.arange(sum(counts), device="cpu").split(counts)
+    rows = {w: n.view(*s[:-1], 1) for w, n, s in zip(group.weights, numbers, shapes, strict=True)}
+    return {name: t[..., 0] for name, t in group.convert(model, rows.__getitem__).items()}
+
+
+def _for_each_row(tensor: Tensor, height: int, rows: int) -> Tensor:
+    """From a row for each `height` of a matrix's rows."""
+    return tensor if height == 1 else tensor[torch.arange(rows, device=tensor.device) // height]
+
+
 @dataclass
 class Packed:
     group: Group
-    kind: type[StoredQuantised]
-    block: Block
+    """Its weights are [..., out, in], unless they are to be quantised and `is_flipped`."""
+    is_flipped: bool
+    format: str | None
+    """To quantise them to. Otherwise they stay as they are stored."""
+    height: int = 1
+    """How many of the projection's rows share a row of scales."""
+
+    def __post_init__(self) -> None:
+        self.shapes = [weight.shape for weight in self.group.weights]
+        if self.format and self.is_flipped:
+            self.shapes = [(*stack, rows, columns) for *stack, columns, rows in self.shapes]
+        heights = [shape[-2] for shape in self.shapes for _ in range(math.prod(shape[:-2]))]
+        self.heights = torch.tensor(heights, device="cpu")  # of each matrix
+
+    def _sources(self, rows: Tensor) -> tuple[list[Any], Tensor]:
+        """The matrices that have these rows, and the rows' numbers within those alone."""
+        heights, ends = self.heights, self.heights.cumsum(0)
+        used, which = torch.bucketize(rows, ends, right=True).unique(return_inverse=True)
+        each = math.prod(self.shapes[0][:-2])
+        matrices = [self.group.weights[n // each].matrix(n % each) for n in used.tolist()]
+        return matrices, rows + (heights[used].cumsum(0) - ends[used])[which]
+
+    def _quantised(self, matrices: list[Stored], rows: Tensor, device: Any) -> Quantised:
+        name, (*_, height, columns) = matrices[0].name, matrices[0].shape
+        inputs = height if self.is_flipped else columns
+        empty = blank(name, str(self.format), len(rows), inputs, device)
+        if device == "meta":
+            return empty
+        parts = [finite(m.name, m.values(device, torch.float32)) for m in matrices]
+        return empty._quantised(torch.cat([p.T if self.is_flipped else p for p in parts])[rows])
+
+    def _joined(self, matrices: list[StoredQuantised], rows: Tensor, device: Any) -> Quantised:
+        parts, fields = [matrix.read(device) for matrix in matrices], {}
+        for field in parts[0]._tensors():
+            tensors, step = [getattr(part, field) for part in parts], 1
+            if field == SHARED_BY_ROWS.get(type(parts[0])):
+                pairs, step = zip(tensors, matrices, strict=True), self.height
+                tensors = [_for_each_row(t, m.block[0], m.shape[0]) for t, m in pairs]
+            fields[field] = torch.cat(tensors)[rows[::step]]
+        if isinstance(first := parts[0], Fp8):
+            first = replace(first, block=(self.height, first.block[1]))
+        return replace(first, **fields)  # type: ignore[type-var]
+
+    def _expert(self, rows: Tensor, device: Any) -> Quantised:
+        return (self._quantised if self.format else self._joined)(*self._sources(rows), device)
+
+    def outline(self, model: Any) -> dict[str, tuple[Packing, list[Tensor]]]:
+        """By projection: how it is held, and its planes on the meta device."""
+        results = {}
+        for name, rows in origins(self.group, model, self.shapes).items():
+            packing = Packing.of(first := self._expert(rows[0], "meta"))
+            planes = [t.new_empty(len(rows), *t.shape) for t in packing.planes_of(first)]
+            results[name] = packing, planes
+        return results
+
+    def _as_stored(
+        self, packing: Packing, places: list[Tensor], device: Any
+    ) -> list[Tensor] | None:
+        """A stack that needs no change stays where it lies, which may be a mapped file."""
+        first: Any = self.group.weights[0]
+        if self.format or self.group.converter or any(map(is_sharded, places)):
+            return None
+        planes = [plane.contiguous() for plane in packing.planes_of(first.read(device))]
+        return planes if [t.shape for t in planes] == [t.shape for t in places] else None
+
+    def _gathered(
+        self, packing: Packing, places: list[Tensor], rows: Tensor, device: Any
+    ) -> list[Tensor]:
+        cuts = [[held(place, dim) for dim in range(place.ndim)] for place in places]
+        planes = [
+            torch.empty([*map(len, cut)], dtype=place.dtype, device=device)
+            for place, cut in zip(places, cuts, strict=True)
+        ]
+        for index, expert in enumerate(cuts[0][0].tolist()):
+            parts = packing.planes_of(self._expert(rows[expert], device))
+            for plane, part, cut in zip(planes, parts, cuts, strict=True):
+                for dim, kept in enumerate(cut[1:]):
+                    if len(kept) < part.shape[dim]:
+                        part = part.index_select(dim, kept.to(device))
+                plane[index] = part
+        return planes
 
     def planes(self, model: Any, device: Any) -> dict[str, Tensor]:
-        """By their parameters' names. On the meta device it reads nothing."""
-        moved = {
-            weight: replace(weight, codes=weight.codes.to(device), scales=weight.scales.to(device))
-            for weight in self.group.weights
-            if isinstance(weight, StoredQuantised)
-        }
-        planes = {weight: twin.planes() for weight, twin in moved.items()}
-        results = {}
-        for i, suffix in enumerate(self.kind.PLANES):
-            step = self.block[0] if suffix == self.kind.PLANES[-1] else 1
-            for name, plane in self.group.convert(model, lambda w, i=i: planes[w][i]).items():  # type: ignore[misc]
-                results[name + suffix] = plane[:, ::step].contiguous()
+        """This rank's share of each, by its parameter's name."""
+        results: dict[str, Tensor] = {}
+        for target, rows in origins(self.group, model, self.shapes).items():
+            path, _, name = target.rpartition(".")
+            packing = model.get_submodule(path)._packing[name]
+            names = [target + suffix for suffix in packing.suffixes]
+            places = [*map(model.get_parameter, names)]
+            planes = self._as_stored(packing, places, device)
+            planes = planes or self._gathered(packing, places, rows, device)
+            results.update(zip(names, planes, strict=True))
         return results
 
 
-def pack(group: Group, model: Any) -> Packed | None:
-    """None if these are not a module's experts in one format that the kernels have."""
+def _height(weights: Sequence[Any], group: Group, module: Any, may_split: bool) -> int | None:
+    """Where gate and up meet within a block, a lower one describes both."""
+    is_joined = group.converter is not None and len(group.converter.source_patterns) > 1
+    heights = [weight.block[0] for weight in weights]
+    heights += [weight.shape[-2] for weight in weights if is_joined]
+    is_mixed = "Interleave" in group.steps
+    if isinstance(weights[0], Nvfp4Blocks):  # a tensor scale for each half at most
+        is_pair = module.is_concatenated and group.target.endswith("gate_up_proj") and not is_mixed
+        return heights[0] if (is_pair or not is_joined) and len({*heights}) == 1 else None
+    spans = weights[0].block[0] >= weights[0].shape[-2]
+    return 1 if is_mixed or (may_split and spans) else math.gcd(*heights)
+
+
+def pack(group: Group, model: Any, format: str | None, may_split: bool) -> Packed | None:
+    """None if these are not a module's experts, in one format that the kernels have or to be
+    quantised to `format`. With `may_split`, ranks may each take some of an expert's rows."""
     path, _, name = group.target.rpartition(".")
     module, first = model.get_submodule(path), group.weights[0]
     if not uses_interface(module) or name not in PROJECTIONS or unknown_flag(module):
         return None
-    if not isinstance(first, StoredQuantised) or any(
-        type(w) is not type(first) for w in group.weights
-    ):
-        return None
-    converter, operations = group.converter, [*getattr(group.converter, "operations", ())]
-    steps = [type(operation).__name__ for operation in operations]
-    is_flipped = module.is_transposed != group.is_flipped
-    if steps == ["Transpose"] and {operations[0].dim0, operations[0].dim1} == {1, 2}:
-        is_in_place = operations[0].check_dims and first.shape == getattr(module, name).shape
+    converter, is_flipped = group.converter, module.is_transposed != group.is_flipped
+    if group.steps == ["Transpose"]:
+        if {(step := converter.operations[0]).dim0, step.dim1} != {1, 2}:
+            return None
+        is_in_place = step.check_dims and first.shape == getattr(module, name).shape
         converter, is_flipped = None, is_flipped == is_in_place
-    elif steps and (module.is_transposed or not _ON_ROWS.issuperset(steps)):
+    elif group.steps and (module.is_transposed or not _ON_ROWS.issuperset(group.steps)):
         return None
-    weights = [weight.for_kernels(is_flipped) for weight in group.weights]  # type: ignore[attr-defined]
-    if not all(weights) or len({weight.block[1] for weight in weights}) > 1:
+    group = Group(group.target, converter, group.members, outputs=group.outputs)
+    if format:
+        return Packed(group, is_flipped, format)
+    weights: list[Any] = [
+        weight.for_kernels(is_flipped) if isinstance(weight, StoredQuantised) else None
+        for weight in group.weights
+    ]
+    if not all(weights) or len({weight.layout() for weight in weights}) > 1:
         return None
-    # Where gate and up meet within a block, a lower one describes both.
-    is_joined = converter is not None and len(converter.source_patterns) > 1
-    heights = [weight.block[0] for weight in weights]
-    heights += [weight.shape[-2] for weight in weights if is_joined]
-    block = (1 if "Interleave" in steps else math.gcd(*heights), weights[0].block[1])
-    members = [(pattern, w) for (pattern, _), w in zip(group.members, weights, strict=True)]
-    return Packed(Group(group.target, converter, members), type(first), block)
+    if (height := _height(weights, group, module, may_split)) is None:
+        return None
+    group.members = [(pattern, w) for (pattern, _), w in zip(group.members, weights, strict=True)]
+    return Packed(group, is_flipped, None, height)

@@ -4,10 +4,12 @@ transformers loads every unquantised tensor as it always does. The tensors of qu
 renamed out of its way, to a converter that reads them itself.
 """
 
+import copy
 import functools
 import re
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,11 +22,14 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..interface import NAME, PROJECTIONS, is_experts
-from ..packed import Packing, add_outlines, packings, unpack
+from ..packed import add_outlines, check_whole, packings, unpack
+from ..shares import cut
 from .formats import weights_in
-from .packing import Packed, pack
-from .stored import StoredQuantised
-from .survey import Group, survey
+from .packing import pack
+from .saving import Layout, standard_form
+from .sharding import follow_plans
+from .stored import Stored, StoredQuantised
+from .survey import NOT_NEEDED, Group, survey
 
 _TAG = re.compile(r"<libmoe (\d+)>")
 
@@ -33,14 +38,32 @@ class Unquantised(Exception):
     """The checkpoint has passed its survey, and needs no quantizer."""
 
 
+@dataclass
+class Request:
+    original: dict[str, Any]
+    """The checkpoint's own quantization_config."""
+    may_resize: bool
+    format: str | None
+    """To quantise the experts to."""
+    distributed: Any
+    """The DistributedConfig that transformers was given, whose plans may be changed."""
+    weights: list[Stored] | None = None
+    """In place of those in the checkpoint's files."""
+
+    def __deepcopy__(self, memo: Any) -> None:
+        """The model's config, which is a copy, has no use for it."""
+
+
 @register_quantization_config(NAME)
 class PackedConfig(QuantizationConfigMixin):
-    """`original` is the checkpoint's own quantization_config."""
+    """Carries a `Request` to the quantizer. It is saved as the standard config in `saved`."""
 
-    def __init__(
-        self, original: dict[str, Any], quant_method: Any = NAME, may_resize: bool = False
-    ) -> None:
-        self.original, self.quant_method, self.may_resize = original, quant_method, may_resize
+    def __init__(self, request: Request | None = None, quant_method: Any = NAME) -> None:
+        self.request, self.quant_method = request, quant_method
+        self.saved: dict[str, Any] | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.saved) or {"quant_method": NAME}
 
 
 class _Tagging(WeightRenaming):
@@ -79,6 +102,11 @@ class _Reading(WeightConverter):
         return self.readers.pop(layer_name)()
 
 
+def _is_projection(model: Any, group: Group) -> bool:
+    path, _, name = group.target.rpartition(".")
+    return name in PROJECTIONS and is_experts(model.get_submodule(path))
+
+
 @register_quantizer(NAME)
 class PackedQuantizer(HfQuantizer):
     """Experts modules keep their class. Quantised weights outside them are dequantised.
@@ -100,64 +128,82 @@ class PackedQuantizer(HfQuantizer):
             return weight_conversions
         (model, dtype, files), self.pending = self.pending, None
         config: Any = self.quantization_config
-        tensors = {name: t for file in files for name, t in load_state_dict(file).items()}
-        weights = weights_in(tensors, config.original)
-        groups = survey(model, weights, weight_conversions, config.may_resize)
-        groups = [g for g in groups if any(isinstance(w, StoredQuantised) for w in g.weights)]
-        if not groups:
+        request, config.request = config.request, None
+        weights = request.weights or weights_in(
+            {name: t for file in files for name, t in load_state_dict(file).items()},
+            request.original,
+        )
+        readers: dict[str, Any] = {}
+        numbers: dict[str, int] = {}  # by a tensor's name, its reader's place
+        full = []
+        self.layouts: list[Layout] = []
+        for group in (groups := survey(model, weights, weight_conversions, request.may_resize)):
+            is_quantised = any(isinstance(weight, StoredQuantised) for weight in group.weights)
+            reader = self._packer(model, group, request)
+            if not reader and _is_projection(model, group) and (is_quantised or request.format):
+                full.append(group.target)
+            if not reader and (is_quantised or request.weights):
+                reader = group.target, functools.partial(self._dequantise, model, dtype, group)
+            if reader:
+                numbers |= {key: len(readers) for weight in group.weights for key in weight.keys}
+                readers[reader[0]] = reader[1]
+        if request.format and not self.layouts:
+            raise NotImplementedError(
+                f"quantize: {type(model).__name__} has no experts that libmoe can keep packed"
+            )
+        if not readers:
             raise Unquantised
-        if getattr(model.config, "distributed_config", None) is not None:
-            raise NotImplementedError("distributed_config: quantised weights cannot be sharded")
-        readers = dict(self._reader(model, dtype, group) for group in groups)
-        stacks = (name.rpartition(".") for name in readers if name.endswith(PROJECTIONS))
-        if full := [
-            "".join(parts) for parts in stacks if is_experts(model.get_submodule(parts[0]))
-        ]:
+        if full:
             warnings.warn(
                 f"libmoe holds {full[0]} and {len(full) - 1} more at full size, as its kernels "
                 "cannot take them as they are stored",
                 stacklevel=1,
             )
-        numbers = {k: i for i, group in enumerate(groups) for w in group.weights for k in w.keys}
+        spare = {w.name for w in weights} - {w.name for group in groups for w in group.weights}
+        numbers |= dict.fromkeys(filter(NOT_NEEDED.search, spare), 0)  # or transformers lists each
+        if request.distributed is not None:
+            follow_plans(model, request.distributed)
         return [_Tagging(numbers, weight_conversions), _Reading(readers), *weight_conversions]
 
-    def _reader(self, model: Any, dtype: Any, group: Group) -> tuple[str, Callable[[], Any]]:
-        if (packed := pack(group, model)) is None:
-            kept = model._get_dtype_plan(dtype)
-            is_kept = any(re.search(glob.replace("*", ".*"), group.target) for glob in kept)
-            dtype = torch.float32 if is_kept else model.get_parameter_or_buffer(group.target).dtype
-            return group.target, functools.partial(self._dequantise, model, dtype, group)
-        planes = packed.planes(model, "meta")
-        for target in group.outputs:
-            self._make_room(model, target, packed, planes)
-        first = next(iter(planes))
-        return first, lambda: packed.planes(model, get_device(self.device_map, first, True))
+    def _packer(self, model: Any, group: Group, request: Request) -> tuple[str, Any] | None:
+        """Gives the modules their planes. Returns the first one's name, and what reads them."""
+        may_split = (getattr(request.distributed, "tp_size", None) or 1) > 1
+        if (packed := pack(group, model, request.format, may_split)) is None:
+            return None
+        names = []
+        for target, (packing, planes) in packed.outline(model).items():
+            path, _, name = target.rpartition(".")
+            module = model.get_submodule(path)
+            vars(module)[name] = module._parameters.pop(name).detach()  # for initialisers to find
+            vars(module).setdefault("_packing", {})[name] = packing
+            for suffix, plane in zip(packing.suffixes, planes, strict=True):
+                setattr(module, name + suffix, nn.Parameter(plane, False))
+                names.append(target + suffix)
+        self.layouts.append(Layout.of(packed, group))
+        return names[0], lambda: packed.planes(model, get_device(self.device_map, names[0], True))
 
     def _dequantise(self, model: Any, dtype: torch.dtype, group: Group) -> dict[str, Tensor]:
+        kept, find = model._get_dtype_plan(dtype), model.get_parameter_or_buffer
+        is_kept = any(re.search(glob.replace("*", ".*"), group.target) for glob in kept)
+        dtype = torch.float32 if is_kept else find(group.target).dtype
         device = get_device(self.device_map, group.target, True)
         results = group.convert(model, lambda weight: weight.values(device, dtype))
-        return {name: tensor.contiguous() for name, tensor in results.items()}
-
-    def _make_room(self, model: Any, target: str, packed: Packed, planes: Any) -> None:
-        path, _, name = target.rpartition(".")
-        module = model.get_submodule(path)
-        vars(module)[name] = module._parameters.pop(name).detach()  # for initialisers to find
-        vars(module).setdefault("_packing", {})[name] = Packing(packed.kind, packed.block)
-        for suffix in packed.kind.PLANES:
-            setattr(module, name + suffix, nn.Parameter(planes[target + suffix], False))
+        return {name: cut(tensor, find(name)).contiguous() for name, tensor in results.items()}
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
+        ours = _Tagging, _Reading
+        self.conversions = [c for c in model._weight_conversions or () if not isinstance(c, ours)]
+        model._weight_conversions = self.conversions
         modules = [*filter(packings, model.modules())]
         for module in modules:
             add_outlines(module)
-        self.packings = [*map(packings, modules)]  # which empty as projections are dequantised
         return super().postprocess_model(model, **kwargs) if modules else self.dequantize(model)
 
     def dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         """What `model.dequantize()` does: it leaves an ordinary model."""
         packed = [(module, name) for module in model.modules() for name in packings(module)]
-        if not all(hasattr(module, name) for module, name in packed):
-            raise NotImplementedError("dequantize: some of the experts are offloaded")
+        for module, _ in packed:
+            check_whole(module, "dequantize")
         is_trained = not hasattr(model, "peft_config")
         for module, name in packed:
             unpack(module, name, dtype)
@@ -167,16 +213,21 @@ class PackedQuantizer(HfQuantizer):
             settings.pop("quantization_config", None)
             settings.pop("_is_quantized", None)
         del model.hf_quantizer, model.quantization_method
-        model.is_quantized = False
+        model.is_quantized, model._weight_conversions = False, self.conversions
         return model
 
     def is_serializable(self) -> bool:
-        """Once merging has dequantised every projection."""
-        return not any(self.packings)
+        return True
 
-    def get_state_dict_and_metadata(self, model: Any) -> tuple[None, dict[str, str]]:
-        if self.is_serializable():  # so that the saved config promises no codes
+    def get_state_dict_and_metadata(self, model: Any) -> tuple[Any, dict[str, str]]:
+        """What `save_pretrained` asks for, before it writes the config."""
+        if not any(map(packings, model.modules())):  # merging has dequantised every projection
             self.dequantize(model)
+        elif not getattr(model, "_hf_peft_config_loaded", False):  # or it saves only adapters
+            model._weight_conversions = self.conversions
+            state, model.config.quantization_config.saved = standard_form(model, self.layouts)
+            model._weight_conversions = []  # the names are a checkpoint's already
+            return state, {}
         return None, {}
 
     @property

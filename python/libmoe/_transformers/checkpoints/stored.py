@@ -1,20 +1,20 @@
 """How a weight may be stored: what the formats share.
 
-A quantised format claims its tensors by their names and types, checks them against each other,
-and dequantises them. If the kernels have it, it also gives planes: integer tensors with a row for
-each output, which can be stacked and joined as the weight itself would be.
+A quantised format claims its tensors by their names and types, and checks them against each other.
+It reads them only when asked, as one of the classes that the kernels take.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
-from ..._weights import Fp8, Mxfp4
+from ..._formats.quantised import Block, Quantised
 
-Block = tuple[int, int]
+Config = Mapping[str, Any]
 Tensors = Mapping[str, Tensor]
 
 BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu)
@@ -30,14 +30,31 @@ def describe(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
 
 
+def needed(key: str, beside: str, tensors: Tensors) -> Tensor:
+    if key not in tensors:
+        raise refuse(key, f"the checkpoint has {beside} and needs this too, which it lacks")
+    return tensors[key]
+
+
+def method_of(config: Config) -> str:
+    method = config.get("quant_method", "")
+    return str(getattr(method, "value", method)).lower()
+
+
+def declared(config: Any, key: str) -> list[Any]:
+    """Every value that the config gives this key, at any depth, but those for activations."""
+    if not isinstance(config, Mapping):
+        return []
+    inner = [
+        part for name, part in config.items() if not name.endswith(("_activations", "_scheme"))
+    ]
+    own = [] if config.get(key) is None else [config[key]]
+    return own + [value for part in inner for value in declared(part, key)]
+
+
 def is_wide(tensor: Tensor) -> bool:
     """Whether it holds values, where one byte would be a code."""
     return tensor.is_floating_point() and tensor.element_size() > 1
-
-
-def multipliers(scales: Tensor) -> Tensor:
-    """In fp32. A byte is E8M0, and stands for 2^(byte - 127)."""
-    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
 
 
 def exponents(scales: Tensor) -> Tensor | None:
@@ -75,60 +92,54 @@ class Stored:
     def shape(self) -> tuple[int, ...]:
         return tuple(self.codes.shape)
 
+    @property
+    def is_packed_along_inputs(self) -> bool:
+        """Then it is [..., out, in], even where an unquantised checkpoint has [..., in, out]."""
+        return self.keys[0].endswith(("_blocks", "_packed"))
+
+    def matrix(self, index: int) -> Self:
+        """One of a stack. A single matrix is its own first."""
+        if len(self.shape) < 3:
+            return self
+        tensors = {name: t[index] for name, t in vars(self).items() if isinstance(t, Tensor)}
+        return replace(self, **tensors)  # type: ignore[arg-type]
+
     def values(self, device: Any, dtype: torch.dtype) -> Tensor:
         return self.codes.to(device, dtype)
 
 
 @dataclass(frozen=True, eq=False)
 class StoredQuantised(Stored):
+    """All its tensors have a stack's first dimension, if it is one."""
+
     scales: Tensor
     block: Block
 
-    PLANES: ClassVar[tuple[str, ...]]
-    """What a module adds to a projection's name, for the parameter that holds each plane."""
-
     @classmethod
-    def claim(cls, name: str, tensors: Tensors) -> "StoredQuantised | None":
+    def claim(cls, name: str, tensors: Tensors, config: Config) -> "StoredQuantised | None":
         """The weight whose codes are `tensors[name]`, if they are of this format."""
         raise NotImplementedError
 
     @classmethod
-    def settle(
-        cls, weights: Sequence[Any], config: Mapping[str, Any]
-    ) -> Sequence["StoredQuantised"]:
+    def settle(cls, weights: Sequence[Any], config: Config) -> Sequence["StoredQuantised"]:
         """Checks weights that should be alike against each other, and against the config."""
         return weights
 
-    @staticmethod
-    def weight(planes: Sequence[Tensor], block: Block) -> Mxfp4 | Fp8:
-        """What the kernels take, from the planes that a module holds."""
-        raise NotImplementedError
-
-    @classmethod
-    def from_planes(cls, planes: Sequence[Tensor], block: Block) -> "StoredQuantised":
-        """As [E, out, in], from the planes that a module holds."""
-        raise NotImplementedError
-
     def for_kernels(self, is_flipped: bool) -> "StoredQuantised | None":
         """As [..., out, in], if the kernels take that. `is_flipped`: it is [..., in, out] now."""
-        raise NotImplementedError
+        return None if is_flipped else self
 
-    def planes(self) -> tuple[Tensor, ...]:
-        """The last has the scales, repeated for every row of their block."""
-        raise NotImplementedError
+    def layout(self) -> tuple[Any, ...]:
+        """What weights must agree in, to be rows of one projection."""
+        return type(self), self.block[1]
 
-    def _elements(self, codes: Tensor) -> Tensor:
+    def read(self, device: Any) -> Quantised:
+        """On the meta device it reads nothing. Elsewhere it copies only what it must."""
         raise NotImplementedError
-
-    def _scale_rows(self) -> Tensor:
-        rows = torch.arange(self.codes.shape[-2], device=self.scales.device) // self.block[0]
-        return multipliers(self.scales)[..., rows, :]
 
     def values(self, device: Any, dtype: torch.dtype) -> Tensor:
         """A matrix at a time, as a stack in fp32 may be too large to hold."""
         result = torch.empty(self.shape, device=device, dtype=dtype)
-        columns = torch.arange(self.shape[-1], device=device) // self.block[1]
-        stacks = (t.reshape(-1, *t.shape[-2:]) for t in (result, self.codes, self._scale_rows()))
-        for matrix, codes, scales in zip(*stacks, strict=True):
-            matrix.copy_(self._elements(codes.to(device)) * scales.to(device)[:, columns])
+        for index, matrix in enumerate(result.view(-1, *self.shape[-2:])):
+            matrix.copy_(self.matrix(index).read(device)._values())
         return result

@@ -25,7 +25,9 @@ from ..interface import PROJECTIONS
 from .stored import Stored, StoredQuantised, describe, is_wide, refuse
 
 # Activations and the attention's cache are never quantised here, so their scales are not needed.
-_NOT_NEEDED = re.compile(r"[._](activation_scale|input_scale|qscale_act|(q|k|v|kv|prob)_scale)$")
+NOT_NEEDED = re.compile(
+    r"[._]((activation|input|input_global|q|k|v|kv|prob)_scale|input_zero_point|qscale_act)$"
+)
 _LAST_NUMBER = re.compile(r"(.*\.)(\d+)(\..*)")
 
 
@@ -44,6 +46,10 @@ class Group:
     @property
     def weights(self) -> list[Stored]:
         return [weight for _, weight in self.members]
+
+    @property
+    def steps(self) -> list[str]:
+        return [type(step).__name__ for step in getattr(self.converter, "operations", ())]
 
     def convert(self, model: Any, read: Callable[[Any], Tensor]) -> dict[str, Tensor]:
         """The parameters, by name, from `read` of each weight."""
@@ -178,7 +184,7 @@ def _check_cover(model: Any, missing: set[str], unplaced: dict[str, Stored]) -> 
     found = {ties.get(name, name) for name in {*ties, *ties.values()} - missing}
     report = SimpleNamespace(
         missing_keys={name for name in missing if ties.get(name, name) not in found},
-        unexpected_keys={name for name in unplaced if not _NOT_NEEDED.search(name)},
+        unexpected_keys={name for name in unplaced if not NOT_NEEDED.search(name)},
     )
     model._adjust_missing_and_unexpected_keys(report)  # drops those that its class expects
     absent = sorted(name for name in report.missing_keys if not _is_new_head(model, name))
@@ -205,10 +211,9 @@ def survey(
             stacks = len(group.converter.target_patterns)
             _check_numbering(group, len(parameter) * stacks if parameter.ndim else 0)
         owner = model.get_submodule(group.target.rpartition(".")[0])
-        # gpt-oss's blocks are [E, out, in], whichever way round its module keeps the values.
-        group.is_flipped = first.keys[0].endswith("_blocks") and getattr(
-            owner, "is_transposed", False
-        )
+        if first.is_packed_along_inputs:
+            group.converter = None if group.steps == ["Transpose"] else group.converter
+            group.is_flipped = getattr(owner, "is_transposed", False)
         try:
             _check_shapes(group, model, parameters)
         except ValueError:
