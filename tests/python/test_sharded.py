@@ -145,3 +145,29 @@ def test_two_ranks_match_one_process(tmp_path, table):
     cases = [(n, sources[n], mode) for n, modes in (table | WHOLE).items() for mode in modes]
     tiny.causal_model(moe_intermediate_size=96).save_pretrained(tmp_path / "narrow")
     ranks.run(functools.partial(on_each_rank, cases, tmp_path / "narrow"), 2)
+
+
+def on_four_ranks(source):
+    rank = dist.get_rank()
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="4")
+    torch.manual_seed(1)
+    tokens = tiny.tokens(batch=4)
+    want = step(with_adapters(load(source)), tokens)[1]
+    for sizes in (
+        {"fsdp_size": 4, "ep_size": 2},
+        {"fsdp_size": 2, "dp_replicate_size": 2, "ep_size": 2},
+        {"fsdp_size": 2, "tp_size": 2, "ep_size": 4},
+        {"fsdp_size": 2, "tp_size": 2, "ep_size": 2},
+        {"fsdp_size": 2, "tp_size": 2, "tp_plan": SPLIT},
+        {"fsdp_size": 2, "tp_size": 2},
+    ):
+        model = load((source[0], {"distributed_config": DistributedConfig(**sizes)}))
+        count = sizes.get("tp_size", 1)  # of the ranks with one batch, and so of its rows
+        own = slice(rank - rank % count, rank - rank % count + count)
+        tiny.assert_same_tensors(step(with_adapters(model, rank), tokens, own)[1], want)
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not HAS_EP_SIZE, reason="needs a transformers that combines the modes")
+def test_adapters_on_meshes_of_two_dimensions(tmp_path):
+    ranks.run(functools.partial(on_four_ranks, source_of("nvfp4", tmp_path)), 4)

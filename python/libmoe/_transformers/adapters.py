@@ -14,7 +14,7 @@ from .experts import llama4_experts_forward
 from .interface import NAME, PROJECTIONS, is_dispatcher, unknown_flag, uses_interface
 from .packed import check_whole, packings, unpack
 from .shares import is_sharded, shares
-from .takeover import is_replaced, original_forward, take_over
+from .takeover import is_parallel, is_replaced, original_forward, take_over
 
 
 def wraps_experts(module: Any) -> bool:
@@ -28,7 +28,7 @@ def wraps_experts(module: Any) -> bool:
 
 def takes_adapters(experts: Any) -> bool:
     """Whether a call of these experts reaches a forward of ours, and by no other code."""
-    if is_replaced(experts) and not shares(experts):
+    if is_replaced(experts) and not (shares(experts) and is_parallel(experts)):
         return False
     if not uses_interface(experts):
         return type(experts).forward is llama4_experts_forward

@@ -15,7 +15,7 @@ from .packed import is_plain, is_supported
 from .probing import origin
 from .router_probes import Probes
 from .routers import ROUTERS
-from .takeover import is_replaced, is_stock, original_forward, replacement, take_over
+from .takeover import is_parallel, is_replaced, is_stock, original_forward, take_over
 
 _REPLACED = "its forward is already replaced"
 _DIFFERS = "on a probe, it does not compute what libmoe would"
@@ -44,9 +44,8 @@ def _leave(changes: Changes, name: str, module: nn.Module, why: str) -> None:
 
 
 def _is_bypassed(module: nn.Module) -> bool:
-    """transformers' own parallelism also sets a forward on a module, but that calls the old one."""
-    if (forward := replacement(module)) is not None:
-        return not origin(forward).endswith(("tp_forward", "ep_forward"))
+    if is_replaced(module):
+        return not is_parallel(module)
     return bool(origin(type(module))) and not origin(type(module).forward)
 
 

@@ -35,6 +35,10 @@ def cut(whole: Tensor, like: Tensor) -> Tensor:
     return whole
 
 
+def _groups(mesh: Any) -> list[Any]:
+    return [] if mesh is None else list(mesh.get_all_groups())
+
+
 class _Shared(torch.autograd.Function):
     """A tensor that every rank has, and of which each uses some."""
 
@@ -46,7 +50,7 @@ class _Shared(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         total = (gradient / ctx.share.batches).contiguous()
-        for group in ctx.share.mesh.get_all_groups():
+        for group in _groups(ctx.share.mesh):
             dist.all_reduce(total, group=group)
         return total, None
 
@@ -55,6 +59,9 @@ class Share(NamedTuple):
     """Of one projection."""
 
     mesh: Any
+    """Over which it is sharded, if it is."""
+    tensor_parallel: Any
+    """The mesh of the ranks that have the same batch, if there are others."""
     batches: int
     """How many different batches the mesh's ranks have, over which the loss is averaged."""
     indices: tuple[Tensor | None, ...]
@@ -72,10 +79,10 @@ class Share(NamedTuple):
         return self._part(left, 1), self._part(right, 2)
 
     def agree_on(self, tensor: Tensor) -> None:
-        for group in () if tensor.is_meta else self.mesh.get_all_groups():
+        for group in () if tensor.is_meta else _groups(self.mesh) + _groups(self.tensor_parallel):
             dist.broadcast(tensor, group=group, group_src=0)
 
 
 def shares(module: nn.Module) -> dict[str, Share]:
-    """By the name of each projection that transformers has sharded."""
+    """By the name of each projection, in a model that transformers has sharded."""
     return module._shares if "_shares" in module.__dict__ else {}  # type: ignore[return-value]

@@ -7,6 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from .probing import origin
+
 Forward = Callable[..., Any]
 Methods = tuple[tuple[str, Forward], ...]
 
@@ -24,6 +26,11 @@ def replacement(module: nn.Module) -> Any:
 
 def is_replaced(module: nn.Module) -> bool:
     return replacement(module) is not None
+
+
+def is_parallel(module: nn.Module) -> bool:
+    """transformers' own parallelism also sets a forward on a module, but that calls the old one."""
+    return origin(replacement(module)).endswith(("tp_forward", "ep_forward"))
 
 
 def is_stock(module: nn.Module) -> bool:

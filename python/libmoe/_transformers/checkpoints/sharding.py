@@ -86,23 +86,28 @@ def follow_plans(model: Any, distributed: Any) -> None:
             plan.pop(weight, None)
 
 
-def _share(module: Any, name: str, distributed: Any) -> Share | None:
+def _share(module: Any, name: str, distributed: Any, tensor_parallel: Any) -> Share:
     is_packed = name in packings(module)
-    tensor: Any = planes_in(module, name)[0] if is_packed else module._parameters.get(name)
+    tensor: Any = planes_in(module, name)[0] if is_packed else getattr(module, name)
     if not is_sharded(tensor):
-        return None
+        return Share(None, tensor_parallel, 1, (None, None, None))
     shape = getattr(module, name).shape
     kept = [held(tensor, dim, length, _GATHERED) for dim, length in enumerate(shape)]
     indices = tuple(None if len(k) == length else k for k, length in zip(kept, shape, strict=True))
     batches = distributed.fsdp_size * (getattr(distributed, "dp_replicate_size", None) or 1)
     is_gathered = any(axis in _GATHERED for axis in tensor.device_mesh.mesh_dim_names or ())
-    return Share(tensor.device_mesh, batches if is_gathered else 1, indices)
+    return Share(tensor.device_mesh, tensor_parallel, batches if is_gathered else 1, indices)
 
 
 def note_shares(model: Any) -> None:
     """For adapters, once the model is loaded. Its experts may be packed or not."""
+    if (mesh := model._device_mesh) is None:
+        return
+    distributed, tensor_parallel = model.config.distributed_config, None
+    if distributed.tp_size > 1:
+        tensor_parallel = mesh["tp"] if mesh.ndim > 1 else mesh
     for module in filter(uses_interface, model.modules()):
-        found = {
-            name: _share(module, name, model.config.distributed_config) for name in PROJECTIONS
+        names = filter(module._parameters.__contains__, PROJECTIONS)
+        vars(module)["_shares"] = {
+            n: _share(module, n, distributed, tensor_parallel) for n in names
         }
-        vars(module)["_shares"] = {name: share for name, share in found.items() if share}
