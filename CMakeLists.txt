@@ -8,6 +8,7 @@ project(moe VERSION ${version} LANGUAGES C)
 include(GNUInstallDirs)
 include(tools/cmake/Moe.cmake)
 include(tools/cmake/Conformance.cmake)
+include(backends/gpu/port.cmake)
 
 option(MOE_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MOE_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})

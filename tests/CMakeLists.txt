@@ -33,7 +33,12 @@ set_tests_properties(example.layer PROPERTIES PASS_REGULAR_EXPRESSION "= 2.261, 
 add_executable(checkpoint_example ${PROJECT_SOURCE_DIR}/docs/examples/checkpoint.c)
 moe_target_defaults(checkpoint_example)
 target_link_libraries(checkpoint_example PRIVATE moe m)
-if(NOT MOE_PYTHON)
+if(MOE_PYTHON)
+  find_package(Python REQUIRED COMPONENTS Interpreter)
+  add_test(NAME example.ctypes
+    COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/docs/examples/ctypes_route.py $<TARGET_FILE:moe>)
+else()
+  moe_add_skipped_test(example.ctypes "it needs MOE_PYTHON")
   moe_add_skipped_test(example.checkpoint "it needs MOE_PYTHON")
 endif()
 

@@ -64,13 +64,14 @@ __device__ inline char *shared_memory()
     return dynamic_shared;
 }
 
-/* Word by word, as only 32-bit shuffles are known to exist. */
+/* Word by word, and as floats: only 32-bit shuffles are known to exist, and that of an int is
+ * reported to fault. A shuffle only moves bits, so any pattern survives. */
 template <typename T>
 __device__ inline T shuffle(T value, int lane)
 {
-    int words[sizeof(T) / 4];
+    float words[sizeof(T) / 4];
     __builtin_memcpy(words, &value, sizeof value);
-    for (int &word : words)
+    for (float &word : words)
         word = __shfl_sync(EveryLane(), word, lane, warp);
     __builtin_memcpy(&value, words, sizeof value);
     return value;

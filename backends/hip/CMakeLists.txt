@@ -28,7 +28,6 @@ endif()
 moe_note_toolchain(hip ${MOE_HIP_COMPILER} ${targets})
 list(TRANSFORM targets PREPEND --offload-arch=)
 
-include(../gpu/clang_driver.cmake)
-moe_add_clang_driver(hip RUNTIME ${MOE_HIP_RUNTIME}
+moe_add_port(hip TABLES tables.cu RUNTIME ${MOE_HIP_RUNTIME}
   COMPILE ${CMAKE_COMMAND} -E env HIP_PLATFORM=amd ${MOE_HIP_COMPILER} -x hip ${targets}
     ${MOE_HIP_OPTIONS})

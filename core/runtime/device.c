@@ -88,8 +88,9 @@ static moe_status start_named(moe_device *device, const char *name, const reques
 /* The first GPU that opens. OpenCL's CPU devices would only be slower than our own driver. */
 static moe_status start_best(moe_device *device, const request *asked)
 {
-    for (const char *const *name = moe_own_backends; *name; name++)
-        for (int32_t i = 0; identify(device, *name, i, NULL) == MOE_OK; i++)
+    const char *name;
+    for (int32_t rank = 0; (name = moe_backend_ranked(rank)); rank++)
+        for (int32_t i = 0; identify(device, name, i, NULL) == MOE_OK; i++)
             if (device->info.is_gpu && start(device, asked) == MOE_OK)
                 return MOE_OK;
     return start_named(device, "cpu", asked);

@@ -13,7 +13,8 @@ enum { MOST_BACKENDS = 64 };
 
 static const char module_prefix[] = "libmoe_";
 
-const char *const moe_own_backends[] = {"cuda", "hip", "corex", "opencl", "cpu", NULL};
+static const char *const own_backends[] = {"cuda", "hip", "corex", "opencl", "cpu"};
+enum { VENDORS = 3, OWN_BACKENDS = sizeof own_backends / sizeof *own_backends };
 
 typedef struct backend {
     char name[MOE_NAME_BYTES];
@@ -54,8 +55,8 @@ static void lock_backends(void)
     pthread_mutex_lock(&lock);
     if (backend_count > 0)
         return;
-    for (const char *const *name = moe_own_backends; *name; name++)
-        add_entry(*name);
+    for (int32_t i = 0; i < OWN_BACKENDS; i++)
+        add_entry(own_backends[i]);
     find_entry("cpu")->driver = &moe_driver_cpu_v1;
 }
 
@@ -151,6 +152,14 @@ int32_t moe_backend_count(void)
     const int32_t count = backend_count;
     pthread_mutex_unlock(&lock);
     return count;
+}
+
+const char *moe_backend_ranked(int32_t rank)
+{
+    if (rank < VENDORS)
+        return own_backends[rank];
+    const int32_t index = rank - VENDORS + OWN_BACKENDS, count = moe_backend_count();
+    return index < count ? backends[index].name : index == count ? "opencl" : NULL;
 }
 
 moe_status moe_backend_describe(int32_t index, moe_backend_info *info)

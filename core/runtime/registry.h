@@ -10,8 +10,10 @@
 
 extern const moe_driver moe_driver_cpu_v1;
 
-/* The project's own backends, in the order in which "the best device" is sought; NULL ends it. */
-extern const char *const moe_own_backends[];
+/* The backends in the order in which the best GPU is sought, and then NULL: our drivers for a
+ * vendor's own runtime, other projects' drivers, and last OpenCL, which may reach the same cards.
+ */
+const char *moe_backend_ranked(int32_t rank);
 
 /* Copies the named driver's vtable, loading its module if need be; else says why it cannot. */
 bool moe_driver_find(const char *name, moe_driver *driver, moe_message *why);

@@ -2,6 +2,7 @@
 # Builds programs and a driver against libmoe from outside the checkout, as its users do.
 #
 # usage: check.sh package BUILD LIBDIR    installs BUILD, moves the tree, and builds against that
+#        check.sh port BUILD LIBDIR       the same, for a port of the GPU kernels
 #        check.sh subdirectory            builds libmoe inside another project
 set -euo pipefail
 source=$(cd "$(dirname "$0")/../.." && pwd)
@@ -38,6 +39,27 @@ cmake --install "$build" --prefix "$work/installed"
 mv "$work/installed" "$prefix"
 if grep -rIl -e "$source" -e "$build" -e "$work" "$prefix"; then
     echo "FAIL: these installed files hold an absolute path" && exit 1
+fi
+
+if [[ $1 == port ]]; then
+    cp -r "$source/tests/install/port" "$work"
+    mkdir -p "$work/port/tests/emulator"
+    cp "$source"/tests/emulator/{fibre,machine}.* "$work/port/tests/emulator"
+    cp "$source/tests/emulator/port.h" "$work/port"
+    cmake --log-level=NOTICE -S "$work/port" -B "$work/port/build" "-DCMAKE_PREFIX_PATH=$prefix"
+    cmake --build "$work/port/build" --parallel "$(getconf _NPROCESSORS_ONLN)"
+    if [[ $(env -u MOE_BACKEND "$prefix/bin/moe" info) =~ default:\ (cpu|opencl) ]]; then
+        cp "$work/port/build/libmoe_acme.so" "$lib"
+        expect 'default: acme:0' env -u MOE_BACKEND "$prefix/bin/moe" info
+    fi
+    MOE_DRIVER_PATH=$work/port/build "$prefix/bin/moe" check --backend acme --size small \
+        --filter route/,plan/,combine/,experts/swiglu,quantised/mxfp4-decode
+    # The port that docs/porting.md starts from needs nothing that is not installed.
+    if command -v nvcc >/dev/null; then
+        nvcc -std=c++17 "-I$prefix"/{include,share/moe,share/moe/backends/corex} -o /dev/null \
+            -ptx "$prefix/share/moe/backends/gpu/rows/gather.cu"
+    fi
+    exit
 fi
 
 expect 'Library soname: \[libmoe.so.0\]' readelf -d "$lib/libmoe.so"

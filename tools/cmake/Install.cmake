@@ -25,10 +25,20 @@ else()
 endif()
 install(TARGETS moe_program)
 
+# What a port of backends/gpu compiles, and CoreX's as one to start from.
+set(sources ${CMAKE_INSTALL_DATADIR}/moe/backends)
+install(DIRECTORY backends/common backends/gpu DESTINATION ${sources})
+install(FILES backends/cuda/runtime.h DESTINATION ${sources}/cuda)
+install(FILES backends/corex/port.h DESTINATION ${sources}/corex)
+
+file(RELATIVE_PATH package_to_data
+  ${CMAKE_INSTALL_FULL_LIBDIR}/cmake/moe ${CMAKE_INSTALL_FULL_DATADIR})
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/moe)
 install(EXPORT moe NAMESPACE moe:: FILE moeTargets.cmake DESTINATION ${package})
-file(CONFIGURE OUTPUT package/moeConfig.cmake @ONLY
-  CONTENT [[include("${CMAKE_CURRENT_LIST_DIR}/moeTargets.cmake")]])
+file(CONFIGURE OUTPUT package/moeConfig.cmake @ONLY CONTENT [[
+include("${CMAKE_CURRENT_LIST_DIR}/moeTargets.cmake")
+include("${CMAKE_CURRENT_LIST_DIR}/@package_to_data@/moe/backends/gpu/port.cmake" OPTIONAL)
+]])
 write_basic_package_version_file(package/moeConfigVersion.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/package/moeConfig.cmake
   ${PROJECT_BINARY_DIR}/package/moeConfigVersion.cmake DESTINATION ${package})

@@ -1,4 +1,4 @@
-/* CoreX has no GEMM kernels but the portable ones. */
+/* The tables of a port that has no GEMM kernels but the portable ones. */
 #include "backends/gpu/gemm/gemm_table.h"
 
 namespace moe
