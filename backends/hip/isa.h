@@ -12,7 +12,7 @@ template <typename T, int Count>
 using Vector __attribute__((ext_vector_type(Count))) = T;
 
 struct MfmaIsa {
-#if defined(__gfx90a__) || defined(__gfx942__)
+#if defined(__gfx90a__) || defined(__gfx942__) || defined(__gfx950__)
     static constexpr bool in_this_pass = true;
 
     __device__ static constexpr bool flushes_subnormals()
@@ -53,27 +53,39 @@ struct MfmaIsa {
 #endif
 };
 
+/* By target and not by family, as other members of gfx11 and gfx12 have other instructions. */
+#if defined(__gfx1100__) || defined(__gfx1101__) || defined(__gfx1102__) ||                        \
+    defined(__gfx1103__) || defined(__gfx1150__) || defined(__gfx1151__) ||                        \
+    defined(__gfx1152__) || defined(__gfx1153__) || defined(__gfx11_generic__)
+#define MOE_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32
+#define MOE_WMMA_RUN 16
+#elif defined(__gfx1200__) || defined(__gfx1201__) || defined(__gfx12_generic__)
+#define MOE_WMMA(type) __builtin_amdgcn_wmma_f32_16x16x16_##type##_w32_gfx12
+#define MOE_WMMA_RUN 8
+#endif
+
+/* One type for both generations, as a kernel must have the same name in every pass. */
 struct WmmaIsa {
-#ifdef __gfx1100__
+#ifdef MOE_WMMA
     static constexpr bool in_this_pass = true;
+    static constexpr int run = MOE_WMMA_RUN;
 
     template <typename T, typename Fragment>
     __device__ static void multiply(float *sums, const Fragment &a, const Fragment &b)
     {
-        using Halves = Vector<_Float16, 16>;
-        using Shorts = Vector<short, 16>;
+        using Halves = Vector<_Float16, run>;
+        using Shorts = Vector<short, run>;
         Vector<float, 8> d;
         __builtin_memcpy(&d, sums, sizeof d);
         if constexpr (is_same<T, f16>)
-            d = __builtin_amdgcn_wmma_f32_16x16x16_f16_w32(bit_cast<Halves>(a), bit_cast<Halves>(b),
-                                                           d);
+            d = MOE_WMMA(f16)(bit_cast<Halves>(a), bit_cast<Halves>(b), d);
         else
-            d = __builtin_amdgcn_wmma_f32_16x16x16_bf16_w32(bit_cast<Shorts>(a),
-                                                            bit_cast<Shorts>(b), d);
+            d = MOE_WMMA(bf16)(bit_cast<Shorts>(a), bit_cast<Shorts>(b), d);
         __builtin_memcpy(sums, &d, sizeof d);
     }
 #else
     static constexpr bool in_this_pass = false;
+    static constexpr int run = 16;
 #endif
 };
 

@@ -74,12 +74,14 @@ struct Mfma : RunMatrix<Isa, 64, 4> {
     }
 };
 
-/* RDNA 3: both halves of the wave hold all of the depth, and they take alternate rows of sums. */
+/* RDNA 3: both halves of the wave hold all of the depth, a run of 16, and they take alternate rows
+ * of sums. RDNA 4: each half holds 8 of the depth, and 8 neighbouring rows. The instruction numbers
+ * those 8 as two runs of 4, but in both operands alike, so the product is the same. */
 template <typename Isa>
-struct Wmma : RunMatrix<Isa, 32, 16> {
+struct Wmma : RunMatrix<Isa, 32, Isa::run> {
     __device__ static int row(int i)
     {
-        return 2 * i + Wmma::lane() / 16;
+        return Isa::run == 16 ? 2 * i + Wmma::lane() / 16 : Wmma::lane() / 16 * 8 + i;
     }
 };
 
@@ -88,7 +90,7 @@ struct MfmaShape {
     static constexpr int warps_down = 2, warps_across = 2, staged_rows = 64;
 };
 
-/* A WMMA fragment takes four times the registers of an MFMA one, and a larger tile spills. */
+/* RDNA 3's fragment takes four times the registers of an MFMA one, and a larger tile spills. */
 struct WmmaShape {
     static constexpr int rows = 64, columns = 64, depth = 64, stages = 2;
     static constexpr int warps_down = 2, warps_across = 2, staged_rows = 64;

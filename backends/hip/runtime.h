@@ -25,9 +25,11 @@ constexpr const char *tier_names[] = {"portable", "wmma", "mfma"};
 /* The architecture is the target's name read as a hexadecimal number. */
 inline bool runs_tier(const Device &device, int tier)
 {
+    const int target = device.architecture;
     if (tier == tier_mfma)
-        return device.architecture == 0x90a || device.architecture == 0x942;
-    return device.architecture == 0x1100;
+        return target == 0x90a || target == 0x942 || target == 0x950;
+    return (target >= 0x1100 && target <= 0x1103) || (target >= 0x1150 && target <= 0x1153) ||
+           target == 0x1200 || target == 0x1201;
 }
 
 using Error = hipError_t;

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import re
 import threading
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -32,8 +34,25 @@ def backend_for(device: torch.device) -> str:
     return "corex" if hasattr(torch, "corex") or "corex" in torch.__version__ else "cuda"
 
 
+def _check_hip_version(theirs: str) -> None:
+    """Reads the runtime's name in the driver's file, as loading it would bring in a second one."""
+    folders = [*os.environ.get("MOE_DRIVER_PATH", "").split(os.pathsep), os.path.dirname(__file__)]
+    drivers = (Path(folder, "libmoe_hip.so") for folder in folders if folder)
+    driver = next(filter(Path.exists, drivers), None)
+    needed = re.search(rb"libamdhip64\.so\.(\d+)\0", driver.read_bytes()) if driver else None
+    ours, major = needed and needed[1].decode(), theirs.partition(".")[0]
+    if ours and ours != major:
+        raise RuntimeError(
+            f"{driver} was built for HIP {ours}, but this PyTorch uses HIP {theirs}, and the two "
+            f"runtimes cannot share streams. Build libmoe again with ROCM_PATH set to ROCm "
+            f"{major}, or install a PyTorch for ROCm {ours}"
+        )
+
+
 def _open(device: torch.device) -> _C.Handle:
     backend = backend_for(device)
+    if backend == "hip" and torch.version.hip:
+        _check_hip_version(torch.version.hip)
     try:
         return _C.open_device(f"{backend}:{device.index or 0}")
     except RuntimeError as error:

@@ -47,6 +47,12 @@ foreach(pair emu32:sm80 emu32:wmma emu32:portable emu64:mfma emucorex:portable)
   moe_add_conformance(${name}.${tier}.tiles ${device} FILTER ${tiled})
 endforeach()
 
+# RDNA 4 differs from RDNA 3 only in how a fragment lies, so the small GEMMs are enough.
+moe_add_conformance(emu32.wmma12 BACKEND emu32 DRIVER moe_emu32 TIER wmma12 SIZE small
+  FILTER gemm/,experts/ ENVIRONMENT MOE_LOG=1)
+set_tests_properties(conformance.emu32.wmma12 PROPERTIES
+  PASS_REGULAR_EXPRESSION "wmma12/reduce_gemm" FAIL_REGULAR_EXPRESSION "FAIL;differs from")
+
 moe_add_conformance(emu64.gfx90a BACKEND emu64 DRIVER moe_emu64 TIER mfma SIZE small FILTER /fp16
   ENVIRONMENT MOE_EMULATOR_GFX90A=1 MOE_LOG=1)
 set_tests_properties(conformance.emu64.gfx90a PROPERTIES FAIL_REGULAR_EXPRESSION "differs from")
@@ -85,4 +91,4 @@ add_fault_test(emucorex warp-width "reports warps of 32 and the kernels were bui
 add_fault_test(emucorex shuffle "routing to 8 of 256 experts, or its plan, came out wrong")
 add_fault_test(emu64 matrix "mfma/[a-z_]* differs.*tiers portable,.* 0 failed")
 add_fault_test(emu64 subnormals "mfma/[a-z_]* differs.*tiers portable,.* 0 failed")
-add_fault_test(emu32 matrix "sm80/[a-z_]* differs.*wmma/[a-z_]* differs.*tiers portable,.* 0 failed")
+add_fault_test(emu32 matrix "sm80/[a-z_]* differs.*wmma/[a-z_]* differs.*wmma12/[a-z_]* differs.*tiers portable,.* 0 failed")

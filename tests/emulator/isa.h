@@ -244,6 +244,7 @@ struct MfmaIsa {
 /* AMD's V_WMMA_F32_16X16X16 for waves of 32, from the RDNA 3 instruction set manual. */
 struct WmmaIsa {
     static constexpr bool in_this_pass = true;
+    static constexpr int run = 16;
 
     template <typename T, typename Fragment>
     static void multiply(float *d, const Fragment &a, const Fragment &b)
@@ -262,6 +263,30 @@ struct WmmaIsa {
         });
         for (int i = 0; i < 8; i++)
             d[i] += product.at[2 * i + lane() / 16][lane() % 16];
+    }
+};
+
+/* The same on RDNA 4, from AMD's matrix instruction calculator. */
+struct Wmma12Isa {
+    static constexpr bool in_this_pass = true;
+    static constexpr int run = 8;
+
+    template <typename T, typename Fragment>
+    static void multiply(float *d, const Fragment &a, const Fragment &b)
+    {
+        const Exchange<Operands<8, 8>> lanes(Operands<8, 8>::of(&a, &b));
+        const Square &product = product_of(16, [&](Square *left, Square *right) {
+            for (int l = 0; l < 32; l++) {
+                const Operands<8, 8> held = lanes[l];
+                for (int i = 0; i < 8; i++) {
+                    const int k = i / 4 * 8 + l / 16 * 4 + i % 4;
+                    left->at[l % 16][k] = widen(T{held.left[i]});
+                    right->at[k][l % 16] = widen(T{held.right[i]});
+                }
+            }
+        });
+        for (int i = 0; i < 8; i++)
+            d[i] += product.at[lane() / 16 * 8 + i][lane() % 16];
     }
 };
 

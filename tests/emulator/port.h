@@ -50,8 +50,9 @@ constexpr bool has_f64 = MOE_EMULATOR_F64;
 constexpr bool checks_itself = true;
 constexpr uint64_t driver_flags = 0;
 
-enum { tier_wmma = 1, tier_mfma = 2, tier_sm80 = 3 };
-constexpr const char *tier_names[] = {"portable", "wmma", "mfma", "sm80"};
+/* The HIP driver calls both generations' tier wmma, as a card has only one. */
+enum { tier_wmma12 = 1, tier_wmma = 2, tier_mfma = 3, tier_sm80 = 4 };
+constexpr const char *tier_names[] = {"portable", "wmma12", "wmma", "mfma", "sm80"};
 
 inline bool runs_tier(const Device &, int)
 {

@@ -21,12 +21,16 @@ constexpr MatrixTier<sm80::Matrix<emulator::Sm80Isa>, sm80::Large, sm80::GemvSha
     mma(port::tier_sm80, "sm80/gemv", "sm80/row_gemm", "sm80/reduce_gemm");
 constexpr MatrixTier<amd::Wmma<emulator::WmmaIsa>, amd::WmmaShape, amd::GemvShape>
     wmma(port::tier_wmma, "wmma/gemv", "wmma/row_gemm", "wmma/reduce_gemm");
+constexpr MatrixTier<amd::Wmma<emulator::Wmma12Isa>, amd::WmmaShape, amd::GemvShape>
+    wmma12(port::tier_wmma12, "wmma12/gemv", "wmma12/row_gemm", "wmma12/reduce_gemm");
 constexpr RowGemmKernel quant = sm80::QuantGemv<emulator::Sm80Isa>::entry(port::tier_sm80);
 constexpr RowGemmKernel stream = sm80::stream::entry<emulator::Sm80Isa>(port::tier_sm80);
 constexpr RowGemmKernel router = RouterGemv::entry("sm80/router_gemv", port::tier_sm80);
-const RowGemmKernel *const row_gemms[] = {&router,       &stream,    &quant,         &mma.gemv,
-                                          &mma.row_gemm, &wmma.gemv, &wmma.row_gemm, nullptr};
-const ReduceGemmKernel *const reduce_gemms[] = {&mma.reduce_gemm, &wmma.reduce_gemm, nullptr};
+const RowGemmKernel *const row_gemms[] = {
+    &router,    &stream,        &quant,       &mma.gemv,        &mma.row_gemm,
+    &wmma.gemv, &wmma.row_gemm, &wmma12.gemv, &wmma12.row_gemm, nullptr};
+const ReduceGemmKernel *const reduce_gemms[] = {&mma.reduce_gemm, &wmma.reduce_gemm,
+                                                &wmma12.reduce_gemm, nullptr};
 #else
 constexpr MatrixTier<amd::Mfma<emulator::MfmaIsa>, amd::MfmaShape, amd::GemvShape>
     mfma(port::tier_mfma, "mfma/gemv", "mfma/row_gemm", "mfma/reduce_gemm");

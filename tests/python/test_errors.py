@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -161,6 +162,19 @@ def test_a_missing_driver_says_how_to_build_it(monkeypatch):
     monkeypatch.setenv("MOE_BACKEND", "corex")
     with pytest.raises(RuntimeError, match=r"cmake\.define\.MOE_COREX=ON"):
         _device.Device(torch.device("cuda:0"))
+
+
+def test_another_major_version_of_hip_is_named(monkeypatch, tmp_path):
+    link = ["cc", "-shared", "-xc", "/dev/null", "-xnone", "-o"]
+    subprocess.run([*link, tmp_path / "hip.so", "-Wl,-soname,libamdhip64.so.6"], check=True)
+    needs = ["-Wl,--no-as-needed", tmp_path / "hip.so"]
+    subprocess.run([*link, tmp_path / "libmoe_hip.so", *needs], check=True)
+    monkeypatch.setenv("MOE_DRIVER_PATH", f"/nowhere:{tmp_path}")
+    monkeypatch.delenv("MOE_BACKEND", raising=False)
+    monkeypatch.setattr(torch.version, "hip", "7.1.25424")
+    with pytest.raises(RuntimeError, match=r"built for HIP 6, but this PyTorch uses HIP 7\.1"):
+        _device.Device(torch.device("cuda:0"))
+    _device._check_hip_version("6.4.43482")
 
 
 def test_tokens_are_not_taken_for_a_plans_rows():
