@@ -13,9 +13,13 @@ if(NOT CMAKE_CUDA_COMPILER_ID STREQUAL "NVIDIA" OR CMAKE_CUDA_COMPILER_VERSION V
   return()
 endif()
 
-set(MOE_CUDA_ARCHITECTURES "75;80;90" CACHE STRING
-  "Compute capabilities to build machine code for. The newest also gets PTX")
 include(Architectures.cmake)
+if(NOT DEFINED MOE_CUDA_ARCHITECTURES)
+  moe_cuda_default_architectures(architectures ${CMAKE_CUDA_COMPILER})
+  set(MOE_CUDA_ARCHITECTURES "${architectures}" CACHE STRING
+    "Compute capabilities to build machine code for. The newest also gets PTX")
+endif()
+message(STATUS "MOE_CUDA_ARCHITECTURES: ${MOE_CUDA_ARCHITECTURES}")
 moe_note_toolchain(cuda ${CMAKE_CUDA_COMPILER} ${MOE_CUDA_ARCHITECTURES})
 
 function(moe_cuda_defaults target)
