@@ -43,6 +43,7 @@ add_subdirectory(backends/cuda)
 add_subdirectory(backends/hip)
 add_subdirectory(backends/corex)
 add_subdirectory(backends/opencl)
+add_subdirectory(plugins/ggml)
 
 # The program carries the conformance suite, so these three are built with or without MOE_TESTS.
 add_subdirectory(tests/reference)

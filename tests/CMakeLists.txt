@@ -8,6 +8,7 @@ set_property(DIRECTORY APPEND PROPERTY TEST_INCLUDE_FILES ${CMAKE_CURRENT_BINARY
 
 add_subdirectory(core)
 add_subdirectory(emulator)
+add_subdirectory(ggml)
 add_subdirectory(opencl)
 add_subdirectory(parallel)
 add_subdirectory(install)

@@ -17,6 +17,11 @@ foreach(driver IN ITEMS moe_cuda moe_hip moe_corex moe_opencl)
   endif()
 endforeach()
 
+if(TARGET ggml-moe)
+  set_target_properties(ggml-moe PROPERTIES INSTALL_RPATH $<IF:$<PLATFORM_ID:Darwin>,@loader_path,$ORIGIN>)
+  install(TARGETS ggml-moe LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 if(APPLE)
   set_target_properties(moe_program PROPERTIES INSTALL_RPATH @loader_path/${bin_to_lib})

@@ -1,0 +1,28 @@
+# libggml-moe.so, a backend that llama.cpp loads. ggml's symbols come from the program that loads it.
+set(MOE_GGML "" CACHE PATH "ggml's sources, as in llama.cpp/ggml: builds the ggml backend")
+if(NOT MOE_GGML)
+  return()
+endif()
+if(NOT EXISTS ${MOE_GGML}/src/ggml-backend-impl.h)
+  message(FATAL_ERROR "MOE_GGML must be ggml's source folder: ${MOE_GGML} has no src/ggml-backend-impl.h")
+endif()
+
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${MOE_GGML}/CMakeLists.txt)
+file(STRINGS ${MOE_GGML}/CMakeLists.txt ggml_version REGEX "^set\\(GGML_VERSION_(MAJOR|MINOR|PATCH) ")
+string(REGEX MATCHALL "[0-9]+" ggml_version "${ggml_version}")
+list(JOIN ggml_version "." ggml_version)
+if(ggml_version VERSION_LESS 0.12)
+  message(FATAL_ERROR "The ggml backend needs ggml 0.12 or later, and ${MOE_GGML} has ${ggml_version}")
+endif()
+file(STRINGS ${MOE_GGML}/include/ggml-backend.h has_mmap_support REGEX "bool mmap_support")
+
+add_library(ggml-moe MODULE backend.c block.c compute.c)
+moe_target_defaults(ggml-moe)
+target_include_directories(ggml-moe SYSTEM PRIVATE ${MOE_GGML}/include ${MOE_GGML}/src)
+target_compile_definitions(ggml-moe PRIVATE MOE_GGML_VERSION="${ggml_version}"
+  $<$<BOOL:${has_mmap_support}>:MOE_GGML_HAS_MMAP_SUPPORT>)
+target_compile_options(ggml-moe PRIVATE -Wno-unused-parameter -Wno-missing-field-initializers)
+target_link_libraries(ggml-moe PRIVATE moe)
+if(APPLE)
+  target_link_options(ggml-moe PRIVATE -undefined dynamic_lookup)
+endif()
