@@ -5,6 +5,7 @@ Prints the CPU tables of docs/performance.md, which gives the method.
 
 import argparse
 import ctypes
+import dataclasses
 import itertools
 import os
 import statistics
@@ -14,6 +15,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -23,6 +25,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 import libmoe
 
 from .quantised import mxfp4
+from .report import cell
 
 HIDDEN, WIDTH, LAYERS = 2048, 768, 8
 TYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -216,6 +219,54 @@ def quantised_table(options: argparse.Namespace) -> None:
     print_row("", *(f"{t * 1e3:.2f} ms" for t in times), f"{times[0] / times[1]:.2f}")
 
 
+def stack_in(format: str, experts: int, outputs: int, inputs: int) -> Any:
+    """Copies of one expert, as quantising is slow."""
+
+    def stack(expert: Tensor) -> Tensor:
+        return expert.expand(experts, *expert.shape[1:]).contiguous()
+
+    plain = random_stack(1, outputs, inputs, torch.bfloat16)
+    if format == "bf16":
+        return stack(plain)
+    one = libmoe.quantize(plain, format)
+    tensors = {name: stack(t) for name, t in vars(one).items() if isinstance(t, Tensor)}
+    return dataclasses.replace(one, **cast(Any, tensors))
+
+
+@torch.no_grad()
+def sweep(formats: list[str], count: int, tokens: list[int], rounds: int) -> list[list[float]]:
+    """Each format's least times. A batch extends the one before it, and starts on cold caches."""
+    shapes = (2 * WIDTH, HIDDEN), (HIDDEN, WIDTH)
+    names = {format.split(",")[0] for format in formats}
+    stacks = {name: [stack_in(name, count, *shape) for shape in shapes] for name in names}
+    x, evicted = torch.randn(tokens[-1], HIDDEN, dtype=torch.bfloat16), torch.ones(64 << 20)
+    weights, ids = torch.rand(tokens[-1], count).topk(8)
+
+    def run(format: str, t: int) -> float:
+        libmoe.set_int8_arithmetic("," in format)
+        evicted.sum()
+        return seconds(
+            partial(libmoe.experts, x[:t], ids[:t], weights[:t], *stacks[format.split(",")[0]])
+        )
+
+    times = [[[run(f, t) for f in formats] for _ in range(rounds + 32 // t)] for t in tokens]
+    libmoe.set_int8_arithmetic(False)
+    return [[min(turn[i] for turn in turns) for turns in times] for i in range(len(formats))]
+
+
+def formats_table(options: argparse.Namespace) -> None:
+    formats = ["bf16", "fp8", "mxfp4", "nvfp4", "int4", "mxfp4, int8", "nvfp4, int8", "int4, int8"]
+    tokens, steps = [1, 8, 64, 512], [2, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64, 96, 128, 160, 192]
+    print_head("`qwen3-30b`, ms", *(f"T {t}" for t in tokens), "largest rise")
+    wide = sweep(formats, 128, tokens, options.rounds)
+    for format, times, fine in zip(
+        formats, wide, sweep(formats, 32, steps, options.rounds), strict=True
+    ):
+        for_a_token = [each / t for each, t in zip(fine, steps, strict=True)]
+        rise = max(later / earlier for earlier, later in itertools.pairwise(for_a_token)) - 1
+        print_row(format, *(cell(t * 1e3) for t in times), f"{rise:+.0%}")
+
+
 def main(arguments: list[str]) -> None:
     global is_single_threaded
     tables = {
@@ -223,9 +274,16 @@ def main(arguments: list[str]) -> None:
         "forward": forward_table,
         "decode": decode_table,
         "quantised": quantised_table,
+        "formats": formats_table,
     }
     parser = argparse.ArgumentParser("tools/compare cpu", description=__doc__)
-    parser.add_argument("--tables", nargs="+", choices=tables, default=list(tables))
+    parser.add_argument(
+        "--tables",
+        nargs="+",
+        choices=tables,
+        default=list(tables)[:-1],
+        help="by default, all but `formats`",
+    )
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--types", nargs="+", choices=TYPES, default=list(TYPES), help="to train")
