@@ -3,6 +3,7 @@
 import torch as _torch  # noqa: F401  (first, so that the library shares PyTorch's OpenMP runtime)
 
 from . import _C, _transformers
+from ._accumulation import set_fused_accumulation
 from ._activation import Activation, activate
 from ._cpu_pool import empty_cache
 from ._device import (
@@ -74,6 +75,7 @@ __all__ = [
     "route",
     "set_batch_invariant",
     "set_fp8_arithmetic",
+    "set_fused_accumulation",
     "set_int8_arithmetic",
     "update_bias",
     "workspace_size",

@@ -73,6 +73,7 @@ class Call(Generic[Args]):
             for i, path in enumerate(paths)
             if path.endswith(".py_sum")
         }
+        self.adapter_of = {i: paths.index(_sibling(paths[i], "lora_a")) for i in self.sum_of}
         self.arguments = [_error_names.argument(self.name, path) for path in paths]
         self.gradient_names = [_sibling(path, "d_{}") for path in paths]
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch_private
+from . import _accumulation, _torch_private
 from ._arguments import check_storage
 from ._call import Args, Call, Results
 from ._torch_private import has_tangent, needs_dispatcher
@@ -146,6 +146,19 @@ def _sums_wanted(ctx: Any, inputs: Sequence[int], needed: Sequence[int]) -> dict
     }
 
 
+def _sums_in_grads(
+    ctx: Any, leaves: Sequence[Any], inputs: Sequence[int], needed: Sequence[int]
+) -> dict[int, Tensor]:
+    """Not beside an adapter, as C would then add to the adapter's gradients too."""
+    return _accumulation.fused_sums(
+        {
+            i: (ctx.next_functions[inputs.index(i)][0], leaves[i])
+            for i, adapter in ctx.op.adapter_of.items()
+            if i in needed and i not in ctx.sums and leaves[adapter] is None
+        }
+    )
+
+
 class LibmoeFunction(torch.autograd.Function):
     """Keeps tensors through `save_for_backward`, where checkpointing and offloading see them."""
 
@@ -182,8 +195,11 @@ class LibmoeFunction(torch.autograd.Function):
             d_first = leaves[0].new_zeros(shape, dtype=dtype)
         given = [d_first, *d_outputs[1:]]
         needed = [i for i, need in zip(op.trainable, ctx.needs_input_grad[1:], strict=True) if need]
-        wanted = [i for i in needed if i not in ctx.sums]
-        sums = _sums_wanted(ctx, [i for i in op.trainable if leaves[i] is not None], needed)
+        inputs = [i for i in op.trainable if leaves[i] is not None]
+        sums = _sums_wanted(ctx, inputs, needed)
+        if _accumulation.is_fused and not needs_dispatcher(d_first):
+            sums |= _sums_in_grads(ctx, leaves, inputs, needed)
+        wanted = [i for i in needed if i not in ctx.sums and i not in sums]
         if not wanted and not sums:
             grads = []
         elif needs_dispatcher(d_first) and not sums:

@@ -96,6 +96,22 @@ def will_execute(node: torch.autograd.graph.Node) -> bool:
         return True  # it is among the inputs of autograd.grad
 
 
+def will_accumulate(node: torch.autograd.graph.Node) -> bool:
+    """Whether the running pass adds to the `.grad` of this accumulator. False is always safe."""
+    try:
+        return bool(_will_execute and _will_execute(node))
+    except RuntimeError as error:
+        if "leaf node" not in str(error):
+            raise
+        return False  # autograd.grad returns this gradient
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    """True is always safe."""
+    names = "_backward_hooks", "_post_accumulate_grad_hooks"
+    return any(getattr(tensor, name, True) for name in names)
+
+
 def is_in_backward() -> bool:
     return bool(_backward_task() != -1)
 
