@@ -74,6 +74,7 @@ struct check {
     bool narrow;        /* the bounds double: see check_width */
     bool zeros_allowed; /* a result may rightly be all zeros */
     bool drawn;         /* so may any result of a random case */
+    bool is_unfused;    /* the device was opened with MOE_FUSE_NOTHING */
     bool may_decline;   /* MOE_ERROR_UNSUPPORTED skips the case */
     bool unrepeatable;  /* the results are unspecified */
     bool failed;

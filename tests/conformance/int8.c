@@ -120,7 +120,7 @@ static void run_gemm(check *c, const void *data)
     bool used = false;
     c->skipped = !check_is_cpu(c);
     if (c->skipped)
-        return;
+        check_stop(c);
     const projection p =
         projection_new(c, "weight", row->options, dims2(OUTPUTS, row->inputs), 1, 0);
     const operand in = random_input(c, "in", c->dtype, dims2(rows, row->inputs), ROWS, 2);
@@ -130,7 +130,7 @@ static void run_gemm(check *c, const void *data)
     c->context.trace = note_kernel;
     c->context.trace_user = &used;
     const operand out = multiply(c, &p, in.device);
-    if (!used && has_avx2(c))
+    if (!used && !c->is_unfused && has_avx2(c))
         check_fail(c, "no int8 kernel ran");
 
     const ref_projection view = projection_view(&p);

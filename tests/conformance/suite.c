@@ -87,6 +87,7 @@ typedef struct progress {
 static void run_case(progress *p, const case_table *table, const case_head *head, moe_dtype dtype)
 {
     check c = {.device = p->device, .dtype = dtype, .lacking = ALL & ~p->device_dtypes};
+    c.is_unfused = p->options->is_unfused;
     c.skipped = c.lacking >> dtype & 1;
     snprintf(c.name, sizeof c.name, "%s/%s/%s", table->operation, head->name,
              suite_dtype_name(dtype));

@@ -13,6 +13,7 @@ typedef struct suite_options {
     const char *filter; /* comma-separated texts, one of which a case's name must contain */
     int64_t random;     /* how many random cases follow the tables */
     int64_t seed;       /* of the first; the rest count up */
+    bool is_unfused;    /* the device was opened with MOE_FUSE_NOTHING */
     bool verbose;       /* print a line for every case */
 } suite_options;
 

@@ -134,6 +134,7 @@ int check_command(char **arguments)
                        options))
         return EXIT_SUCCESS;
     r.open.fusion = parse_choice("--fusion", fusion, fusions);
+    r.suite.is_unfused = r.open.fusion == MOE_FUSE_NOTHING;
     r.suite.size = (suite_size)parse_choice("--size", size, sizes);
     r.suite.random = parse_count("--random", random, 24);
     r.suite.seed = parse_count("--seed", seed, 1);
