@@ -15,6 +15,8 @@ static struct ggml_backend_device device;
 static struct ggml_backend_buffer_type allocated, mapped;
 static bool has_int8;
 
+/* NOLINTBEGIN(misc-unused-parameters): ggml sets its callbacks' parameters */
+
 /* ---- Buffers: ggml's own for the CPU, under our types ---------------------------------------- */
 
 static ggml_backend_buffer_t adopt(ggml_backend_buffer_t buffer, ggml_backend_buffer_type_t type)
@@ -166,6 +168,8 @@ static void *registry_function(ggml_backend_reg_t self, const char *name)
 {
     return strcmp(name, "ggml_backend_set_n_threads") == 0 ? (void *)backend_set_threads : NULL;
 }
+
+/* NOLINTEND(misc-unused-parameters) */
 
 /* ggml's structs change while GGML_BACKEND_API_VERSION does not, and llama.cpp's copy of it adds
  * operations between two versions. */

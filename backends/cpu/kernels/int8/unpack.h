@@ -49,17 +49,12 @@ typedef struct int8_layout {
     X(MOE_FORMAT_GGUF_MXFP4, 24, ZERO_POINT, 1, 1, 0, 0)
 /* clang-format on */
 
-#define LAYOUT_CASE(format, ...)                                                                   \
-    case format:                                                                                   \
-        return (int8_layout){__VA_ARGS__};
+#define LAYOUT_ENTRY(format, ...) [format] = {__VA_ARGS__},
 
 INLINE int8_layout int8_layout_of(moe_format format)
 {
-    switch (format) {
-        EACH_INT8_FORMAT(LAYOUT_CASE)
-    default:
-        return (int8_layout){0};
-    }
+    static const int8_layout layouts[] = {EACH_INT8_FORMAT(LAYOUT_ENTRY)};
+    return (size_t)format < sizeof layouts / sizeof *layouts ? layouts[format] : (int8_layout){0};
 }
 
 enum { MOST_BODY_WORDS = 52 };

@@ -93,14 +93,15 @@ INLINE moe_line line_of(const quant_lines *from, moe_traits traits, int64_t line
 /* Where a line's values go: to memory, or if `is_dot` into a dot product. */
 typedef struct value_sink {
     int is_dot;
-    moe_real *to; /* or the other factor */
+    moe_real *to;
+    const moe_real *in; /* the other factor */
     vec sums[CODE_RUN / LANES];
 } value_sink;
 
 INLINE void take_values(value_sink *sink, int64_t first, int i, vec values)
 {
     if (sink->is_dot)
-        sink->sums[i] = vec_fma(values, vec_load(sink->to + first + i * LANES), sink->sums[i]);
+        sink->sums[i] = vec_fma(values, vec_load(sink->in + first + i * LANES), sink->sums[i]);
     else
         vec_store(sink->to + first + i * LANES, values);
 }
@@ -185,10 +186,10 @@ INLINE void dequantise_line_as(moe_format format, moe_traits traits, value_sink 
     }
 }
 
-INLINE moe_real dot_line_as(moe_format format, moe_real *in, const quant_lines *from, int64_t line,
-                            int count)
+INLINE moe_real dot_line_as(moe_format format, const moe_real *in, const quant_lines *from,
+                            int64_t line, int count)
 {
-    value_sink sink = {.is_dot = 1, .to = in};
+    value_sink sink = {.is_dot = 1, .in = in};
     dequantise_line_as(format, moe_traits_of(format), &sink, from, line, count);
     for (int i = 1; i < CODE_RUN / LANES; i++)
         sink.sums[0] += sink.sums[i];
@@ -201,11 +202,13 @@ INLINE moe_real dot_line_as(moe_format format, moe_real *in, const quant_lines *
     static void dequantise_##format(moe_real *to, const quant_lines *from, int64_t line,           \
                                     int count)                                                     \
     {                                                                                              \
-        value_sink sink = {.to = to};                                                              \
+        value_sink sink = {0};                                                                     \
+        sink.to = to;                                                                              \
         if ((int)REAL != MOE_F64)                                                                  \
             dequantise_line_as(format, moe_traits_of(format), &sink, from, line, count);           \
     }                                                                                              \
-    static moe_real dot_##format(moe_real *in, const quant_lines *from, int64_t line, int count)   \
+    static moe_real dot_##format(const moe_real *in, const quant_lines *from, int64_t line,        \
+                                 int count)                                                        \
     {                                                                                              \
         return (int)REAL != MOE_F64 ? dot_line_as(format, in, from, line, count) : NAN;            \
     }
@@ -223,9 +226,9 @@ static void dequantise_line(moe_real *to, const quant_lines *from, int64_t line,
 }
 
 /* `in` has zeros after its `count` values, up to a whole vector. */
-static moe_real dot_line(moe_real *in, const quant_lines *from, int64_t line, int64_t count)
+static moe_real dot_line(const moe_real *in, const quant_lines *from, int64_t line, int64_t count)
 {
-    static moe_real (*const kernels[])(moe_real *, const quant_lines *, int64_t,
+    static moe_real (*const kernels[])(const moe_real *, const quant_lines *, int64_t,
                                        int) = {MOE_EACH_FORMAT(DOT_ENTRY)};
     return kernels[from->encoding->format](in, from, line, (int)count);
 }
