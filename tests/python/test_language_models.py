@@ -82,6 +82,7 @@ def test_granite_quantised_as_it_loads_is_as_good_as_round_to_nearest(format):
     tokens = prose(granite_tokenizer(), 8, 512)
     model = libmoe.from_pretrained(GRANITE, quantize=format, dtype=torch.float32)
     size = sum(p.nbytes for name, p in model.named_parameters() if "experts" in name)
+    size //= 1 if format else 2  # the checkpoint is bf16
     ours = perplexity(model, tokens)
     print(f"\n{format}: {size / 2**20:.0f} MiB of experts, perplexity {ours:.3f}")
     if format:
@@ -125,5 +126,5 @@ def test_granite_is_fine_tuned_merged_and_saved_as_the_manual_says(tmp_path):
     requantised = loss(packed)
     print(f"\n{losses=} {before=:.3f} {trained=:.3f} {stock=:.3f} {requantised=:.3f}")
     assert losses[-1] < 0.5 * losses[0] and trained < 0.5 * before
-    assert abs(stock - trained) < 0.02 and requantised < before
+    assert abs(stock - trained) < 0.02 and requantised < 0.5 * before
     assert loss(libmoe.from_pretrained(tmp_path / "packed")) == requantised

@@ -15,6 +15,8 @@ from stored import FP8, fp8, is_packed, save, write
 pytestmark = pytest.mark.filterwarnings("ignore:libmoe runs .* with its own activation")
 
 FORMATS = pytest.mark.parametrize("format", ROUND_TO_NEAREST)
+# Between them, these have each way of storing experts.
+UNLIKE = ("mixtral", "deepseek_v4", "ernie4_5_vl_moe", "nemotron_h", "gpt_oss", "qwen3_vl_moe")
 
 
 def rounded(weight, format):
@@ -92,7 +94,11 @@ def test_a_checkpoint_is_quantised_as_it_loads_and_saves(plain, tmp_path, format
 @pytest.mark.parametrize(
     ("family", "format"),
     [
-        *((family, "int4") for family in tiny.families() if family != "inkling2_loop"),
+        *(
+            pytest.param(family, "int4", marks=() if family in UNLIKE else pytest.mark.large)
+            for family in tiny.families()
+            if family != "inkling2_loop"
+        ),
         *((family, f) for family in ("gpt_oss", "granitemoe") for f in ("nvfp4", "mxfp4", "fp8")),
         ("inkling", "fp8"),
     ],
@@ -183,6 +189,11 @@ def test_adapters_merge_into_requantised_weights(plain, tmp_path, kind):
     same = libmoe.merge_adapters(with_adapters(copy.deepcopy(model), 0), requantize=True)
     torch.testing.assert_close(projections(same), before, rtol=0, atol=0)
 
+    small = with_adapters(copy.deepcopy(model), 0.005)  # rounding to the nearest would lose it
+    want, got = (projections(libmoe.merge_adapters(copy.deepcopy(small), r)) for r in (False, True))
+    wanted, made = (torch.cat([(w[n] - before[n]).flatten() for n in before]) for w in (want, got))
+    assert 0.85 < made @ wanted / (wanted @ wanted) < 1.15
+
     adapted = with_adapters(model, 1)  # large enough to outgrow the scales
     exact = libmoe.merge_adapters(copy.deepcopy(adapted))
     assert not any(is_packed(exact))
@@ -191,7 +202,8 @@ def test_adapters_merge_into_requantised_weights(plain, tmp_path, kind):
     assert all(is_packed(merged)) and not any("lora" in name for name in merged.state_dict())
     got, want = (each.state_dict() for each in (merged.dequantize(), exact))
     assert all((before[name] - want[name]).norm() > 0.5 * want[name].norm() for name in before)
-    tiny.assert_same_tensors(got, want, 0.03 if kind in ("fp8", "int8-zeros") else 0.13)
+    nearest = 0.03 if kind in ("fp8", "int8-zeros") else 0.13  # half the squared error
+    tiny.assert_same_tensors(got, want, nearest * 2**0.5)
 
 
 @pytest.mark.parametrize("requantize", [False, True])

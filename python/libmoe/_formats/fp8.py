@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._arguments import check_count
 from .quantised import FLOATS, Block, Projection, block_in
-from .scaled import Scaled
+from .scaled import Scaled, float_steps
 
 LARGEST = torch.finfo(torch.float8_e4m3fn).max
 
@@ -57,6 +57,9 @@ class Fp8(Scaled):
 
     def _with_elements(self, elements: Tensor) -> "Fp8":
         return replace(self, weight=elements.clamp(-LARGEST, LARGEST).to(torch.float8_e4m3fn))
+
+    def _steps(self, elements: Tensor) -> Tensor:
+        return float_steps(elements, 2**-9, 3)
 
     def _block_fields(self, low: Tensor, high: Tensor) -> dict[str, Tensor]:
         return {"scales": high.maximum(-low) / LARGEST}

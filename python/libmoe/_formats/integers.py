@@ -60,6 +60,9 @@ class _Integers(Scaled):
         codes = codes.to(self.codes.dtype)
         return replace(self, codes=from_nibbles(codes) if isinstance(self, Int4) else codes)
 
+    def _steps(self, elements: Tensor) -> int:
+        return 1
+
     def _block_fields(self, low: Tensor, high: Tensor) -> dict[str, Tensor]:
         least, most = self._range()
         span = 2 * high.maximum(-low) if self.zero_points is None else high - low

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .fp8 import multipliers
 from .quantised import Block, Projection
-from .scaled import Scaled, e2m1_codes, e2m1_values
+from .scaled import Scaled, e2m1_codes, e2m1_values, float_steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +37,9 @@ class Mxfp4(Scaled):
 
     def _with_elements(self, elements: Tensor) -> "Mxfp4":
         return replace(self, blocks=e2m1_codes(elements).unflatten(-1, (-1, 16)))
+
+    def _steps(self, elements: Tensor) -> Tensor:
+        return float_steps(elements, 0.5, 1)
 
     def _block_fields(self, low: Tensor, high: Tensor) -> dict[str, Tensor]:
         """The least power of two that brings the block under 7, where 6 is still the nearest."""

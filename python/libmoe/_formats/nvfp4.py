@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .fp8 import LARGEST
 from .quantised import Block, Projection
-from .scaled import Scaled, e2m1_codes, e2m1_values
+from .scaled import Scaled, e2m1_codes, e2m1_values, float_steps
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +46,9 @@ class Nvfp4(Scaled):
 
     def _with_elements(self, elements: Tensor) -> "Nvfp4":
         return replace(self, codes=e2m1_codes(elements))
+
+    def _steps(self, elements: Tensor) -> Tensor:
+        return float_steps(elements, 0.5, 1)
 
     def _block_fields(self, low: Tensor, high: Tensor) -> dict[str, Tensor]:
         scales = high.maximum(-low) / (6 * self._row_scales())

@@ -9,6 +9,8 @@ from typing_extensions import Self
 
 from .quantised import Block, Quantised
 
+_EXACT = 1e-4  # of a step: an element that is so near to a code's stays there
+
 
 def spread(grid: Tensor, block: Block, shape: tuple[int, ...]) -> Tensor:
     """A number for each block, as one for each of a matrix's values."""
@@ -47,6 +49,12 @@ def e2m1_codes(elements: Tensor) -> Tensor:
     return from_nibbles(codes.clamp_(max=7).to(torch.uint8) | elements.signbit().byte() << 3)
 
 
+def float_steps(elements: Tensor, least: float, mantissa_bits: int) -> Tensor:
+    """The gap between the two floats around each element, in a type whose smallest is `least`."""
+    powers = (elements.view(torch.int32) & 0x7F800000).view(torch.float32)
+    return (powers / (1 << mantissa_bits)).clamp_(min=least)
+
+
 class Scaled(Quantised):
     """These methods are for a single matrix, and its values are fp32."""
 
@@ -65,6 +73,10 @@ class Scaled(Quantised):
     def _block_fields(self, low: Tensor, high: Tensor) -> dict[str, Tensor]:
         """The scales, and any zero points, for blocks whose values have these bounds."""
 
+    @abstractmethod
+    def _steps(self, elements: Tensor) -> Tensor | int:
+        """The gap between the two codes' elements around each of these."""
+
     def _with_room_for(self, values: Tensor) -> Self:
         """With the same values, and able to have blocks of these."""
         return self
@@ -73,9 +85,15 @@ class Scaled(Quantised):
         elements = self._elements()
         return elements * spread(self._multipliers(), self._block(), elements.shape)
 
-    def _rounded(self, values: Tensor) -> Self:
+    def _rounded(self, values: Tensor, generator: torch.Generator | None = None) -> Self:
+        """To the nearest. With a generator: up or down at random, and right on average."""
         elements = values / spread(self._multipliers(), self._block(), values.shape)
-        return self._with_elements(elements.nan_to_num_(0))  # a block of zeros may have no scale
+        elements.nan_to_num_(0, 0, 0)  # a block of zeros may have no scale
+        if generator is not None:
+            steps = self._steps(elements)
+            noise = torch.empty_like(elements).uniform_(_EXACT, 1 - _EXACT, generator=generator)
+            elements = (elements / steps + noise).floor_() * steps
+        return self._with_elements(elements)
 
     def _fields_for(self, values: Tensor) -> dict[str, Tensor]:
         tiles = _tiles(values, self._block())
@@ -86,10 +104,11 @@ class Scaled(Quantised):
         roomy = self._with_room_for(values)
         return replace(roomy, **roomy._fields_for(values))._rounded(values)  # type: ignore[type-var]
 
-    def _updated(self, values: Tensor) -> Self:
-        """Likewise, for values near its own: a block keeps its scale unless a new one is better.
+    def _updated(self, values: Tensor, generator: torch.Generator) -> Self:
+        """Likewise, for values near its own.
 
-        A new scale would round again every value of the block, even those that have not moved.
+        Rounding to the nearest would undo every change of under half a step, so it is at random.
+        A block keeps its scale unless a new one is better, as that would move all its values.
         """
         old = self._with_room_for(values)
         fields = old._fields_for(values)
@@ -100,4 +119,4 @@ class Scaled(Quantised):
         for name, new in fields.items():
             kept = getattr(old, name)
             fields[name] = new.float().where(new_error < old_error, kept.float()).to(kept.dtype)
-        return replace(old, **fields)._rounded(values)  # type: ignore[type-var]
+        return replace(old, **fields)._rounded(values, generator)  # type: ignore[type-var]

@@ -31,19 +31,21 @@ def _check(model: nn.Module, requantize: bool) -> None:
 
 
 @torch.no_grad()
-def _requantise(wrapper: Any) -> None:
+def _requantise(wrapper: Any, seed: int) -> None:
     """Into new planes, as the old may be shared with a copy or a state dict."""
     experts, name = wrapper.get_base_layer(), wrapper.parameter_name
     packing, updates = packings(experts)[name], [factors(wrapper, a) for a in _pending(wrapper)]
     planes = [torch.empty_like(plane) for plane in planes_in(experts, name)]
+    generator = torch.Generator(planes[0].device).manual_seed(seed)
     for index in range(len(planes[0])):
         old = expert_in(experts, name, index)
         values = old._values()
         for left, right in updates:
             laid_out = values.T if experts.is_transposed else values
             laid_out += left[index].float() @ right[index].float()
-        for plane, new in zip(planes, packing.planes_of(old._updated(values)), strict=True):
-            plane[index] = new
+        parts = packing.planes_of(old._updated(values, generator))
+        for plane, part in zip(planes, parts, strict=True):
+            plane[index] = part
     for suffix, plane in zip(packing.suffixes, planes, strict=True):
         setattr(experts, name + suffix, nn.Parameter(plane, requires_grad=False))
     for adapter in _pending(wrapper):
@@ -54,7 +56,8 @@ def merge_adapters(model: Any, requantize: bool = False) -> Any:
     """A PeftModel's `merge_and_unload()`, but a merge that is refused has changed nothing.
 
     Packed experts that have an adapter become plain, or with `requantize` are rounded again to the
-    format that they have, an expert at a time. It returns the base model, which it changes.
+    format that they have: up or down at random, from fixed seeds, so that small updates survive on
+    average. It returns the base model, which it changes.
     """
     if not hasattr(model, "merge_and_unload"):
         raise TypeError(
@@ -62,7 +65,7 @@ def merge_adapters(model: Any, requantize: bool = False) -> Any:
             "load saved ones with peft.PeftModel.from_pretrained"
         )
     _check(model, requantize)
-    for wrapper in filter(wraps_experts, [*model.modules()] if requantize else ()):
+    for seed, wrapper in enumerate([*filter(wraps_experts, model.modules())] if requantize else ()):
         if wrapper.parameter_name in packings(wrapper.get_base_layer()) and _pending(wrapper):
-            _requantise(wrapper)
+            _requantise(wrapper, seed)
     return model.merge_and_unload()
