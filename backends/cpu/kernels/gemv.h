@@ -23,6 +23,7 @@ typedef struct gemv_state {
     const char *loaded[STREAMED_ROWS]; /* where each row of `in` came from, or null */
 } gemv_state;
 
+_Static_assert((int)GEMV_DEPTH <= LONGEST_PART, "a run of depth can be dequantised");
 _Static_assert(sizeof(gemv_state) <= CPU_BUFFER_BYTES, "the state fits a thread's buffer");
 
 /* mxfp4_dots.h reorders the inputs, so it takes both weights or neither. */

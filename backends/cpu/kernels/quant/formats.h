@@ -113,7 +113,7 @@ INLINE void take_values(value_sink *sink, int64_t first, int i, vec values)
  */
 INLINE void load_fp8(vec to[2], const uint8_t *codes)
 {
-    uint16_t halves[2 * LANES];
+    _Alignas(vec) uint16_t halves[2 * LANES];
 #ifdef TIER_FP8_AS_HALVES
     vec_store_fp8_as_halves(halves, codes);
 #else
@@ -155,6 +155,32 @@ INLINE void dequantise_run(value_sink *sink, int first, moe_format format, const
         take_values(sink, first, i, __builtin_convertvector(values[i], vec));
 }
 
+enum { LONGEST_PART = 4096, MOST_SCALES = LONGEST_PART / 16 };
+
+/* Converts a line's first `count` scales, whole vectors at a time where they lie side by side. */
+static void load_line_scales(moe_real to[MOST_SCALES], const moe_line *line, int count)
+{
+    const moe_dtype dtype = line->scale_dtype;
+    int i = 0;
+    if (line->scale_step == moe_dtype_bytes(dtype) && dtype == MOE_E4M3) {
+        for (vec small[2]; i + 2 * LANES <= count; i += 2 * LANES) {
+            load_fp8(small, line->scales + i);
+            vec_store(to + i, small[0] * MOE_E4M3_HALF_FACTOR * line->tensor_scale);
+            vec_store(to + i + LANES, small[1] * MOE_E4M3_HALF_FACTOR * line->tensor_scale);
+        }
+    } else if (line->scale_step == moe_dtype_bytes(dtype) && dtype == MOE_E8M0) {
+        for (; i < count; i++)
+            to[i] = host_bits_float(MOE_E8M0_AS_FLOAT_BITS((unsigned)line->scales[i])) *
+                    line->tensor_scale;
+    } else if (line->scale_step == moe_dtype_bytes(dtype)) {
+        for (; i + LANES <= count; i += LANES)
+            vec_store(to + i, vec_load_as(line->scales, i, dtype) * line->tensor_scale);
+    }
+    for (; i < count; i++)
+        to[i] = moe_line_scale(*line, i);
+}
+
+/* `count` is at most LONGEST_PART. */
 INLINE void dequantise_line_as(moe_format format, moe_traits traits, value_sink *sink,
                                const quant_lines *from, int64_t line, int count)
 {
@@ -162,27 +188,31 @@ INLINE void dequantise_line_as(moe_format format, moe_traits traits, value_sink 
     const int run = traits.block_in % CODE_RUN ? CODE_RUN / 2 : CODE_RUN;
     const unsigned block =
         traits.options & MOE_ANY_BLOCKS ? from->scaling->block_in : traits.block_in;
-    const unsigned skipped = (unsigned)from->first_column % traits.values;
     const int64_t ahead = from->ahead;
-    int64_t end = block - (unsigned)from->first_column % block;
-    for (int first = 0, index = 0; first < count; index++, end += block) {
-        const float scale = moe_line_scale(stored, index);
-        const int zero = moe_line_zero(stored, index);
-        const int last = (int)host_min(end, count);
-        do {
-            const unsigned column = (skipped + first) / run * run;
-            __builtin_prefetch(stored.codes + ahead +
-                               column * (uint64_t)traits.bytes / traits.values);
-            if (traits.values % run == 0 || __builtin_expect(first + run <= count, 1))
-                dequantise_run(sink, first, format, stored.codes, column, run, scale, zero);
-            else
-                for (int i = 0; first + i < count; i += LANES) {
-                    const moe_floats values =
-                        moe_decode(format, stored.codes, column + i, count - first - i, zero);
-                    take_values(sink, first + i, 0, __builtin_convertvector(values * scale, vec));
-                }
-            first += run;
-        } while (block > (unsigned)run && first < last);
+    unsigned within = (unsigned)from->first_column % block;
+    moe_real scales[MOST_SCALES];
+    if (traits.scales)
+        load_line_scales(scales, &stored, 1 + (int)((within + (unsigned)count - 1) / block));
+    const uint8_t *codes = stored.codes; /* the block that holds `column` */
+    unsigned column = (unsigned)from->first_column % traits.values;
+    unsigned index = 0;
+    int first = 0;
+    for (; traits.values % run == 0 ? first < count : first + run <= count; first += run) {
+        column = traits.values > run ? column / run * run : 0;
+        __builtin_prefetch(codes + ahead + column * traits.bytes / traits.values);
+        dequantise_run(sink, first, format, codes, column, run,
+                       traits.scales ? (float)scales[index] : 1, moe_line_zero(stored, index));
+        codes += (column + run) / traits.values * traits.bytes;
+        column = (column + run) % traits.values;
+        within = block == (unsigned)run || within + run == block ? 0 : within + run;
+        index += within == 0;
+    }
+    for (column = 0; traits.values % run != 0 && first < count; first += LANES, column += LANES) {
+        const moe_floats values =
+            moe_decode(format, codes, column, count - first, moe_line_zero(stored, index));
+        take_values(
+            sink, first, 0,
+            __builtin_convertvector(values * (traits.scales ? (float)scales[index] : 1), vec));
     }
 }
 
