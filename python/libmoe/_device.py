@@ -196,7 +196,7 @@ def set_fp8_arithmetic(enabled: bool) -> None:
 def set_int8_arithmetic(enabled: bool) -> None:
     """Lets the CPU round what multiplies quantised weights to int8, in the whole process.
 
-    That is two to six times as fast, as llama.cpp does it, and moves the experts' results by about
+    llama.cpp does the same. It is up to four times as fast, and moves the experts' results by about
     1.3%. Other devices, and FP8 and unquantised weights, run as they do without it.
     """
     _set_flag(_C.MOE_ALLOW_INT8, enabled)

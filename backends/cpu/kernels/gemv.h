@@ -32,14 +32,25 @@ static int is_all_mxfp4(const moe_row_gemm_desc *desc)
     return desc->weight.dtype == MOE_E2M1 && !has_extra(desc, MOE_EXTRA_ENCODING);
 }
 
+/* It dequantises so cheaply that two passes beat pieces.h. */
+static int takes_mxfp4_dots(const moe_row_gemm_desc *desc, const band *rows)
+{
+    return is_all_mxfp4(desc) && rows->rows <= 2 * GEMV_ROWS;
+}
+
 static void stream_quantised(gemv_state *state, const band *rows, const moe_row_gemm_desc *desc,
                              const moe_tensor *weight, const part *of, const depth_run *run)
 {
     quant_lines from = quant_part(desc, weight, rows->expert, of->first, run->first);
     const int is_few = rows->rows <= GEMV_ROWS;
-    if (is_few && is_all_mxfp4(desc)) {
-        mxfp4_stream(rows->rows, state->run_sums, &state->mxfp4, state->in, &from, of->count,
-                     run->count);
+    if (takes_mxfp4_dots(desc, rows)) {
+        /* Two passes may share a row, as neither may have as few as mxfp4_integers.h takes. */
+        const int height = is_few ? rows->rows : (rows->rows + 1) / 2;
+        for (int pass = 0; pass < 2 - is_few; pass++) {
+            const int first = pass * (rows->rows - height);
+            mxfp4_stream(height, state->run_sums + first, &state->mxfp4, state->in + first, &from,
+                         of->count, run->count);
+        }
     } else if (is_few && from.encoding->format == MOE_FORMAT_FP8 && run->count % FP8_STEP == 0) {
         fp8_stream(rows->rows, state->run_sums, state->in, &from, of->count, run->count);
     } else if (rows->rows == 1) {
@@ -135,7 +146,7 @@ static void load_run_inputs(gemv_state *state, const row_job *job, const band *r
         widen(state->in[i], wanted[i], desc->in.dtype, 1, run->count);
         span_zero(state->in[i] + run->count, 2 * (int64_t)LANES);
     }
-    if (is_all_mxfp4(desc) && rows->rows <= GEMV_ROWS)
+    if (takes_mxfp4_dots(desc, rows))
         mxfp4_arrange_inputs(&state->mxfp4, state->in, rows->rows, run->count);
 }
 
