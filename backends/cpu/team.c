@@ -21,14 +21,13 @@ static void run_team(const moe_launch *launch, team *all, void (*member)(void *s
     moe_cpu_threads_run(&all->device->threads, launch, all->members, member, all);
 }
 
-/* A thread looks first where it last left a buffer, which may still be in its cache. */
+/* A thread looks first where it last left a buffer, which may still be in its cache. Its stack
+ * tells it from the others: thread-local storage in a loaded module can crash GCC 12's leak
+ * checker. */
 static int own_place(void)
 {
-    static atomic_uint places;
-    static _Thread_local int place = -1;
-    if (place < 0)
-        place = (int)(atomic_fetch_add(&places, 1) % CPU_MOST_THREADS);
-    return place;
+    enum { PRIME = 509 };
+    return (int)(((uintptr_t)__builtin_frame_address(0) >> 16) % PRIME);
 }
 
 static void *take_buffer(cpu_buffers *buffers)
