@@ -123,6 +123,7 @@ static void mend_pointers(const calls *valid)
     the.context.device = valid->context.device;
     the.context.measure = NULL;
     the.context.trace = NULL;
+    the.context.run_threads = NULL;
     the.context.threads = the.context.threads > 1 ? 1 : the.context.threads;
 }
 
