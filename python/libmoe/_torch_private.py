@@ -82,28 +82,28 @@ def without_autocast(device_type: str) -> Any:
     return _exclude_keys(keys.add(torch._C.DispatchKey.AutocastCUDA))
 
 
+def _is_run(node: torch.autograd.graph.Node, if_returned: bool) -> bool:
+    """PyTorch raises for a leaf among the inputs of autograd.grad, whose gradient is returned."""
+    try:
+        return bool(_will_execute(node))
+    except RuntimeError as error:
+        if "leaf node" not in str(error):
+            raise
+        return if_returned
+
+
 def will_execute(node: torch.autograd.graph.Node) -> bool:
     """Whether the backward pass that is running wants the gradient that flows into `node`."""
     if not _will_execute:
         raise NotImplementedError(
             "accumulate_into: this PyTorch cannot say which gradients it wants"
         )
-    try:
-        return bool(_will_execute(node))
-    except RuntimeError as error:
-        if "leaf node" not in str(error):
-            raise
-        return True  # it is among the inputs of autograd.grad
+    return _is_run(node, if_returned=True)
 
 
 def will_accumulate(node: torch.autograd.graph.Node) -> bool:
     """Whether the running pass adds to the `.grad` of this accumulator. False is always safe."""
-    try:
-        return bool(_will_execute and _will_execute(node))
-    except RuntimeError as error:
-        if "leaf node" not in str(error):
-            raise
-        return False  # autograd.grad returns this gradient
+    return bool(_will_execute) and _is_run(node, if_returned=False)
 
 
 def has_gradient_hooks(tensor: Tensor) -> bool:

@@ -21,6 +21,16 @@ typedef struct quant_lines {
     int64_t first_column;
 } quant_lines;
 
+/* The same lines from a later column on. `from` starts a block. */
+static inline quant_lines quant_columns_from(const quant_lines *from, int64_t skipped)
+{
+    const moe_traits traits = moe_traits_of(from->encoding->format);
+    quant_lines part = *from;
+    part.codes += (int64_t)((int32_t)skipped / traits.values) * traits.bytes;
+    part.first_column += skipped;
+    return part;
+}
+
 /* The part from element [expert,i,j] on, of a weight as its descriptor has it. */
 static quant_lines quant_lines_of(const moe_desc *head, const moe_tensor *weight,
                                   const moe_scaling *scaling, const moe_encoding *encoding,
@@ -31,23 +41,10 @@ static quant_lines quant_lines_of(const moe_desc *head, const moe_tensor *weight
                         .encoding = moe_encoding_of(head, weight, encoding),
                         .step = moe_stride_bytes(weight, transposed ? 2 : 1),
                         .expert = expert,
-                        .first_line = transposed ? j : i,
-                        .first_column = transposed ? i : j};
-    const moe_traits traits = moe_traits_of(part.encoding->format);
+                        .first_line = transposed ? j : i};
     part.codes = (const uint8_t *)host_data(weight) + expert * moe_stride_bytes(weight, 0) +
-                 part.first_line * part.step +
-                 (int64_t)((int32_t)part.first_column / traits.values) * traits.bytes;
-    return part;
-}
-
-/* The same lines from a later column on. `skipped` is whole blocks. */
-static inline quant_lines quant_columns_from(const quant_lines *from, int64_t skipped)
-{
-    const moe_traits traits = moe_traits_of(from->encoding->format);
-    quant_lines part = *from;
-    part.codes += skipped / traits.values * traits.bytes;
-    part.first_column += skipped;
-    return part;
+                 part.first_line * part.step;
+    return quant_columns_from(&part, transposed ? i : j);
 }
 
 /* The bytes from `codes` on that hold the part's first `count` codes of a line. */
