@@ -3,13 +3,14 @@
 #include "core/ops/plan.h"
 #include "core/runtime/kernels.h"
 
-/* Lays out the plan and z, as both directions do. */
+/* Lays out the plan and z, as both directions do. The API promises that z comes last in `saved`. */
 static moe_mlp_pass take_pass(moe_call *call, const moe_routed *routed)
 {
     const moe_tensor *ids = &routed->plan.ids;
-    moe_mlp_pass pass = {.mlp = &routed->mlp, .x = routed->x};
+    moe_mlp_pass pass = {.mlp = &routed->mlp, .x = routed->x, .d_z = routed->d_z};
     pass.map = moe_take_plan(call, ids->shape[0], (int32_t)ids->shape[1], routed->mlp.experts);
-    pass.z = moe_take_z(call, &routed->mlp, routed->x.dtype, pass.map.rows);
+    if (!routed->resumes)
+        pass.z = moe_take_z(call, &routed->mlp, routed->x.dtype, pass.map.rows);
     if (routed->weight_on_input)
         pass.in_scale = routed->plan.weights;
     return pass;
@@ -77,6 +78,23 @@ void moe_check_like_x(moe_call *call, const char *name, moe_tensor *tensor, unsi
                      moe_matrix(x->shape[0], x->shape[1]));
 }
 
+void moe_check_backward_start(moe_call *call, moe_routed *routed, moe_tensor *d_y, moe_tensor d_z,
+                              int64_t rows)
+{
+    routed->resumes = moe_present(&d_z) && !moe_present(d_y);
+    moe_check_like_x(call, "d_y", d_y, routed->resumes ? MOE_OPTIONAL : MOE_IN, &routed->x);
+    moe_check_tensor(call, "d_z", &d_z,
+                     (routed->resumes ? MOE_IN : MOE_OUT | MOE_OPTIONAL) | MOE_VECTORS,
+                     moe_only(routed->x.dtype), moe_matrix(rows, routed->mlp.z_width));
+    routed->d_z = d_z;
+}
+
+void moe_check_needs_d_y(moe_call *call, const moe_routed *routed, const char *name, bool is_wanted)
+{
+    if (routed->resumes && is_wanted)
+        moe_refuse(call, MOE_ERROR_INVALID, name, "needs d_y, which is missing");
+}
+
 static void check_experts(moe_call *call, const moe_experts_args *given, bool is_forward,
                           moe_experts_args *args, moe_routed *routed)
 {
@@ -88,6 +106,7 @@ static void check_experts(moe_call *call, const moe_experts_args *given, bool is
                      moe_matrix(args->ids.shape[0], args->ids.shape[1]));
     moe_check_expert_map(call, &args->expert_map);
     moe_check_live_tokens(call, &args->live_tokens);
+    *routed = (moe_routed){0};
     routed->mlp = moe_check_mlp(call, "experts", args->experts, &args->x, MOE_POSITIVE);
     routed->x = args->x;
     routed->weight_on_input = args->weight_on_input;
@@ -122,13 +141,15 @@ moe_status moe_experts_backward(const moe_context *context, const moe_experts_ar
     moe_call_begin(&call, context);
     check_experts(&call, args, false, &forward, &routed);
     moe_check_struct(&call, "grads", MOE_IN, &own, sizeof own, grads);
-    moe_check_like_x(&call, "d_y", &own.d_y, MOE_IN, &routed.x);
+    moe_check_backward_start(&call, &routed, &own.d_y, own.d_z, moe_elements(&forward.ids));
     moe_check_like_x(&call, "d_x", &own.d_x, MOE_OUT | MOE_OPTIONAL, &routed.x);
     moe_check_tensor(&call, "d_weights", &own.d_weights, MOE_OUT | MOE_OPTIONAL,
                      moe_any_float(routed.x.dtype),
                      moe_matrix(forward.ids.shape[0], forward.ids.shape[1]));
     const moe_mlp_grads_checked parameters =
         moe_check_mlp_grads(&call, "experts", own.experts, &routed.mlp);
+    moe_check_needs_d_y(&call, &routed, "d_weights", moe_present(&own.d_weights));
+    moe_check_needs_d_y(&call, &routed, "experts.down", moe_projection_learns(&parameters.down));
     while (moe_call_pass(&call)) {
         moe_combine_desc sum = moe_routed_backward(&call, &routed, &parameters, own.d_y,
                                                    own.d_weights, moe_present(&own.d_x));

@@ -159,7 +159,7 @@ static void lower_backward(moe_call *call, layer *l, const layer_grads *grads)
     moe_router_grads router = {.projection = &grads->router,
                                .d_logits = grads->args.d_logits,
                                .wants_d_x = moe_present(&grads->args.d_x)};
-    if (l->args.shared)
+    if (l->args.shared && !l->routed.resumes)
         router.addend = lower_shared_backward(call, l, grads);
     router.d_weights = take_d_weights(call, &l->router, router.projection, router.wants_d_x);
     moe_combine_desc sum = moe_routed_backward(call, &l->routed, &grads->experts, grads->args.d_y,
@@ -168,6 +168,19 @@ static void lower_backward(moe_call *call, layer *l, const layer_grads *grads)
         sum.addend = moe_router_backward(call, &l->router, &l->shared_pass.map, l->args.x, &router);
     sum.y = grads->args.d_x;
     moe_combine(call, sum);
+}
+
+static void check_needs_d_y(moe_call *call, const moe_routed *routed, const layer_grads *grads)
+{
+    const moe_mlp_grads_checked *shared = &grads->shared;
+    moe_check_needs_d_y(call, routed, "d_x", moe_present(&grads->args.d_x));
+    moe_check_needs_d_y(call, routed, "router", moe_projection_learns(&grads->router));
+    moe_check_needs_d_y(call, routed, "shared_gate", moe_projection_learns(&grads->gate));
+    moe_check_needs_d_y(call, routed, "experts.down", moe_projection_learns(&grads->experts.down));
+    moe_check_needs_d_y(call, routed, "shared",
+                        moe_projection_learns(&shared->gate_up) ||
+                            moe_projection_learns(&shared->up) ||
+                            moe_projection_learns(&shared->down));
 }
 
 moe_status moe_layer_backward(const moe_context *context, const moe_layer_args *args,
@@ -181,7 +194,7 @@ moe_status moe_layer_backward(const moe_context *context, const moe_layer_args *
     moe_layer_grads *own = &all.args;
     const moe_tensor *x = &l.args.x;
     moe_check_struct(&call, "grads", MOE_IN, own, sizeof *own, grads);
-    moe_check_like_x(&call, "d_y", &own->d_y, MOE_IN, x);
+    moe_check_backward_start(&call, &l.routed, &own->d_y, own->d_z, x->shape[0] * l.router.top_k);
     moe_check_like_x(&call, "d_x", &own->d_x, MOE_OUT | MOE_OPTIONAL, x);
     moe_check_tensor(&call, "d_logits", &own->d_logits, MOE_OPTIONAL | MOE_VECTORS,
                      moe_any_float(x->dtype), moe_matrix(x->shape[0], l.routed.mlp.experts));
@@ -191,6 +204,7 @@ moe_status moe_layer_backward(const moe_context *context, const moe_layer_args *
                                           &l.gate.projection, false);
     all.experts = moe_check_mlp_grads(&call, "experts", own->experts, &l.routed.mlp);
     all.shared = moe_check_mlp_grads(&call, "shared", own->shared, &l.shared);
+    check_needs_d_y(&call, &l.routed, &all);
     while (moe_call_pass(&call))
         lower_backward(&call, &l, &all);
     return call.status;

@@ -211,18 +211,21 @@ moe_tensor moe_mlp_backward(moe_call *call, const moe_mlp_pass *pass,
     const bool needs_d_z = wants_d_x || moe_present(&d_scale) ||
                            moe_projection_learns(&grads->gate_up) ||
                            moe_projection_learns(&grads->up);
-    const moe_tensor d_z =
-        needs_d_z ? moe_take(call, d_y.dtype, pass->map.rows, mlp->z_width) : MOE_ABSENT;
-    const bool rounds_less = scales_input && d_y.dtype != moe_real_dtype(d_y.dtype);
+    const moe_dtype dtype = pass->x.dtype;
+    const moe_tensor d_z = needs_d_z && !moe_present(&pass->d_z)
+                               ? moe_take(call, dtype, pass->map.rows, mlp->z_width)
+                               : pass->d_z;
+    const bool rounds_less = scales_input && dtype != moe_real_dtype(dtype);
     if (rounds_less)
         moe_input_weight_d_z(call, pass, d_y, d_z);
-    lower_down_grads(call, pass, &grads->down, d_y, rounds_less ? MOE_ABSENT : d_z,
-                     scales_input ? MOE_ABSENT : d_scale);
+    if (moe_present(&d_y))
+        lower_down_grads(call, pass, &grads->down, d_y, rounds_less ? MOE_ABSENT : d_z,
+                         scales_input ? MOE_ABSENT : d_scale);
     lower_gate_up_grads(call, pass, grads, d_z);
     if (!wants_d_x && !scales_input)
         return MOE_ABSENT;
 
-    const moe_tensor d_rows = moe_take(call, d_y.dtype, pass->map.rows, d_y.shape[1]);
+    const moe_tensor d_rows = moe_take(call, dtype, pass->map.rows, pass->x.shape[1]);
     if (rounds_less) {
         moe_input_weight_grad(call, pass, d_z, wants_d_x ? d_rows : MOE_ABSENT, d_scale);
         return wants_d_x ? d_rows : MOE_ABSENT;

@@ -29,7 +29,8 @@ bool moe_mlp_takes_ids(moe_call *call, const moe_mlp_pass *pass, moe_tensor ids)
 moe_tensor moe_mlp_forward(moe_call *call, const moe_mlp_pass *pass, moe_tensor ids);
 
 /* Writes the parameters' gradients, and that of whichever scale there is if `d_scale` is present.
- * If `wants_d_x`, returns the gradient of each row's input, before in_scale, on the workspace. */
+ * If `wants_d_x`, returns the gradient of each row's input, before in_scale, on the workspace.
+ * Without `d_y`, it starts from the pass's d_z. */
 moe_tensor moe_mlp_backward(moe_call *call, const moe_mlp_pass *pass,
                             const moe_mlp_grads_checked *grads, moe_tensor d_y, moe_tensor d_scale,
                             bool wants_d_x);

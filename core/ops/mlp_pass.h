@@ -29,7 +29,8 @@ typedef struct moe_mlp_pass {
     moe_tensor x;
     moe_tensor in_scale;  /* optional [T,k]: multiplies a row's input */
     moe_tensor out_scale; /* optional [T,k]: multiplies a row's output */
-    moe_tensor z;         /* absent for inference */
+    moe_tensor z;         /* absent for inference, and where backward starts from d_z */
+    moe_tensor d_z;       /* optional: the caller's, in place of one on the workspace */
 } moe_mlp_pass;
 
 #endif

@@ -162,12 +162,16 @@ typedef struct moe_experts_args {
     moe_buffer saved;       /* forward writes it and backward reads it; absent for inference */
 } moe_experts_args;
 
+/* To lower its peak memory, backward may be made in several calls. The first has d_y, and writes
+ * d_z. A later one has no d_y, reads d_z, and can give d_x and the gradients of gate_up and up.
+ * It does not read the last d_z's worth of bytes of `saved`, so a copy of the rest will do. */
 typedef struct moe_experts_grads {
     uint64_t size;
     const moe_mlp_grads *experts; /* optional */
     moe_tensor d_y;               /* [T,H] */
     moe_tensor d_x;               /* optional out [T,H] */
     moe_tensor d_weights;         /* optional out [T,k] */
+    moe_tensor d_z;               /* optional [T*k,2I], or [T*k,I] if ungated, in x's type */
 } moe_experts_grads;
 
 MOE_API moe_status moe_experts_forward(const moe_context *context, const moe_experts_args *args);
@@ -206,6 +210,7 @@ typedef struct moe_layer_grads {
     moe_tensor d_y;      /* [T,H] */
     moe_tensor d_logits; /* optional [T,E]: a further gradient of the logits, from the losses */
     moe_tensor d_x;      /* optional out [T,H] */
+    moe_tensor d_z;      /* optional: as in moe_experts_grads, but a later call gives no d_x */
 } moe_layer_grads;
 
 MOE_API moe_status moe_layer_forward(const moe_context *context, const moe_layer_args *args);

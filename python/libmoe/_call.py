@@ -118,10 +118,12 @@ class Call(Generic[Args]):
         d_outputs: Sequence[Tensor | None],
         wanted: Sequence[int],
         sums: Mapping[int, Tensor],
+        d_z: Tensor | None = None,
     ) -> list[Tensor]:
         """The gradients of the leaves at the positions `wanted`, each laid out as its leaf is.
 
-        Those of the weights at the positions in `sums` are added to the tensors there.
+        Those of the weights at the positions in `sums` are added to the tensors there. `d_z` is
+        written, or read if there are no `d_outputs`.
         """
         args = self.schema.unflatten(iter(leaves))
         device = _device.find(args[0].device, self.schema.paths[0])
@@ -130,7 +132,7 @@ class Call(Generic[Args]):
             outputs["saved"] = device.realign(outputs["saved"])
         empty_like = torch.empty_like if device.is_gpu else _cpu_pool.empty_like
         grads = {self.gradient_names[i]: empty_like(leaves[i]) for i in wanted}
-        fields: dict[str, object] = dict(grads)
+        fields: dict[str, object] = dict(grads) if d_z is None else {**grads, "d_z": d_z}
         for name, grad in zip(self.results(args), d_outputs, strict=False):
             if grad is not None and name in self.differentiable:
                 # A GEMM's fp32 result takes its gradient in the operands' type.

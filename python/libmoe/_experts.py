@@ -10,10 +10,10 @@ from torch import Tensor
 from ._activation import Activation, resolve
 from ._arguments import check_tensor
 from ._call import Results
-from ._operator import Operator
 from ._own_buffers import run_with_buffers
 from ._parallel import ExpertParallel, Group, as_parallel, prepare_slots, run_in_parallel
 from ._plan import Capacity, Keep, make_capacity, within_capacity
+from ._staging import StagedOperator
 from ._tensors import indices, per_token, restore, vectors
 from ._torch_private import never_compiled
 from ._weights import Projection, Weight, make_projection
@@ -79,10 +79,12 @@ def _experts_results(args: ExpertsArgs) -> Results:
     return {"y": (args.x.shape, args.x.dtype)}
 
 
-_experts = Operator(
+_experts = StagedOperator(
     "moe_experts_forward",
     ExpertsArgs,
     _experts_results,
+    top_k=lambda args: args.ids.shape[1],
+    defers_d_x=lambda args: not args.weight_on_input,  # or the weights' gradient needs its GEMM
     differentiable=("x", "weights", "parameters", "y"),
     keeps=("saved",),
     casts=("x", "parameters"),

@@ -10,10 +10,10 @@ from ._activation import Activation
 from ._arguments import check_tensor
 from ._call import Results
 from ._experts import GateUp, Mlp, OneOrTwo, make_mlp
-from ._operator import Operator
 from ._own_buffers import run_with_buffers
 from ._plan import Capacity, Keep, make_capacity
 from ._routing import GroupScore, Order, Routing, Score, make_routing
+from ._staging import StagedOperator
 from ._tensors import indices, per_token, real_dtype, restore, vectors
 from ._weights import Projection, Weight
 
@@ -66,10 +66,12 @@ def _layer_results(args: _LayerArgs) -> Results:
     return results
 
 
-_layer = Operator(
+_layer = StagedOperator(
     "moe_layer_forward",
     _LayerArgs,
     _layer_results,
+    top_k=lambda args: args.routing.top_k,
+    defers_d_x=lambda args: False,
     differentiable=("x", "parameters", "y", "logits"),
     keeps=("saved",),
     forgets=("routing.bias",),

@@ -5,7 +5,7 @@ kernel does. Whenever something needs to see the call (compilation, a dispatch m
 goes through `torch.ops.libmoe` instead, whose kernels are the same methods.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -86,6 +86,22 @@ class Operator(Call[Args]):
         trainable = [leaves[i] for i in self.trainable]
         outputs: Sequence[Tensor] = _record((self, args, leaves, dispatched), *trainable)
         return outputs[:-1] if self.saves and not save else outputs
+
+    def gradients(
+        self,
+        ctx: Any,
+        leaves: Sequence[Any],
+        kept: list[Tensor],
+        d_outputs: Sequence[Tensor | None],
+        wanted: Sequence[int],
+        sums: Mapping[int, Tensor],
+    ) -> dict[int, Tensor]:
+        """`backward`, for the autograd node `ctx`. The caller has no further use for `kept`."""
+        if not sums and needs_dispatcher(d_outputs[0]):
+            grads = self.backward_op(*self.schema.to_arguments(leaves), kept, d_outputs, wanted)
+        else:
+            grads = self.backward(leaves, kept, d_outputs, wanted, sums)
+        return dict(zip(wanted, grads, strict=True))
 
     def _forward_kernel(self, *leaves: Any) -> list[Tensor]:
         return self.forward(self.schema.unflatten(iter(leaves)), leaves[-1])
@@ -185,10 +201,10 @@ class LibmoeFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *d_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives()
-        op, leaves, saved = ctx.op, list(ctx.leaves), ctx.saved_tensors
-        for i, tensor in zip(op.tensors, saved, strict=False):
+        op, leaves, kept = ctx.op, list(ctx.leaves), list(ctx.saved_tensors)
+        for i, tensor in zip(op.tensors, kept, strict=False):
             leaves[i] = tensor
-        kept = list(saved[len(op.tensors) :])
+        del kept[: len(op.tensors)]
         d_first = d_outputs[0]
         if d_first is None:  # only a later output was used
             shape, dtype = next(iter(op.results(op.schema.unflatten(iter(leaves))).values()))
@@ -200,13 +216,7 @@ class LibmoeFunction(torch.autograd.Function):
         if _accumulation.is_fused and not needs_dispatcher(d_first):
             sums |= _sums_in_grads(ctx, leaves, inputs, needed)
         wanted = [i for i in needed if i not in ctx.sums and i not in sums]
-        if not wanted and not sums:
-            grads = []
-        elif needs_dispatcher(d_first) and not sums:
-            grads = op.backward_op(*op.schema.to_arguments(leaves), kept, given, wanted)
-        else:
-            grads = op.backward(leaves, kept, given, wanted, sums)
-        found = dict(zip(wanted, grads, strict=True))
+        found = op.gradients(ctx, leaves, kept, given, wanted, sums) if wanted or sums else {}
         return None, *[found.get(i) for i in op.trainable]
 
 

@@ -35,7 +35,7 @@ _has_levels = _find("autograd.forward_ad._current_level") is not None
 _dual: Any = forward_ad if _has_levels else SimpleNamespace(_current_level=0)
 
 
-def needs_dispatcher(lead: Tensor) -> bool:
+def needs_dispatcher(lead: object) -> bool:
     """Whether a call must go through `torch.ops`. True is always a safe answer."""
     return bool(
         _is_compiling()
@@ -110,6 +110,11 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
     """True is always safe."""
     names = "_backward_hooks", "_post_accumulate_grad_hooks"
     return any(getattr(tensor, name, True) for name in names)
+
+
+def release_saved_tensors(ctx: Any) -> None:
+    """From within a backward pass, unless its graph is retained. Doing nothing is always safe."""
+    getattr(ctx, "maybe_clear_saved_tensors", lambda: None)()
 
 
 def is_in_backward() -> bool:

@@ -4,7 +4,7 @@ add_library(moe_conformance STATIC
   activation.c combine.c experts.c formats.c gemm.c layer.c losses.c plan.c quantised.c route.c
   int8.c tables.c
   exchange.c fp16_range.c hard.c hard_calls.c hard_routing.c hard_toy.c huge.c long_sums.c
-  random.c sizes.c)
+  random.c sizes.c stages.c)
 moe_target_defaults(moe_conformance)
 target_compile_definitions(moe_conformance PRIVATE _POSIX_C_SOURCE=200809L)
 # A row of a table names only what it does not leave at zero.

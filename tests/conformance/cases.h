@@ -195,4 +195,10 @@ static inline moe_tensor batch_part(moe_tensor tensor, int part)
     return ref_slice(tensor, 0, tensor.shape[0] / 2 - part, counts[part], 1);
 }
 
+/* Each follows a backward call that gave every gradient, and makes it again as several. */
+void experts_in_stages(check *c, const experts_case *row, moe_experts_args args, mlp *m,
+                       operand d_y, operand d_x, operand d_weights);
+void layer_in_stages(check *c, const layer_case *row, moe_layer_args args, mlp *m,
+                     moe_layer_grads given, operand d_x);
+
 #endif

@@ -35,6 +35,11 @@ static const experts_case cases[] = {
     {{"no-tokens", COMMON, SMALL}, {0, 16, 8, 3, 2}, UNIFORM, 0, GPT_OSS},
     {{"all-absent", COMMON, SMALL}, {5, 16, 8, 3, 2}, ABSENT, INFERENCE, GPT_OSS},
     {{"16-bit-weights", F32, SMALL}, {23, 24, 16, 3, 2}, WILD, INFERENCE, {{ROWS, BIAS, MOE_BF16}}},
+    {{"stages", ALL, SMALL}, {30, 24, 16, 3, 2}, WILD, IN_STAGES, {{ROWS, BIAS}, .two_tensors = true}, .live = 27},
+    {{"stages-on-input", BF16, SMALL}, {20, 16, 16, 2, 2}, WILD, IN_STAGES, {.activation = {.function = MOE_RELU_SQUARED, .gating = MOE_GATE_NONE}}, .weight_on_input = true},
+    {{"stages-accumulate", BF16, SMALL}, {20, 16, 16, 2, 2}, WILD, IN_STAGES, {{ROWS, BIAS, .fp32_grads = true, .accumulate = true}}},
+    {{"stages-adapters", BF16, SMALL}, {20, 32, 32, 2, 2}, WILD, IN_STAGES, {{.format = MOE_FORMAT_MXFP4, .rank = 8}}},
+    {{"stages-no-tokens", BF16, SMALL}, {0, 16, 8, 3, 2}, UNIFORM, IN_STAGES, GPT_OSS},
 
     {{"tiles", ALL, NORMAL}, {300, 200, 136, 5, 2}, RAGGED, INFERENCE},
     {{"tiles-wide", COMMON, NORMAL}, {150, 72, 328, 5, 4}, RAGGED, .weights_dtype = MOE_BF16},
@@ -60,6 +65,7 @@ static const experts_case cases[] = {
     {{"on-input-gpt-oss", F16, NORMAL, ODD}, {150, 72, 133, 5, 2}, RAGGED, 0, GPT_OSS, .weight_on_input = true, .weights_dtype = MOE_F16},
     {{"tiles-accumulate", COMMON, NORMAL}, {200, 72, 136, 6, 2}, RAGGED, 0, {{COLUMNS, BIAS, .accumulate = true}}},
     {{"tiles-fp32-grads", HALVES, NORMAL}, {200, 136, 72, 6, 2}, RAGGED, 0, {{ROWS, BIAS, .fp32_grads = true, .other_grad_layout = true}}},
+    {{"tiles-stages", HALVES, NORMAL}, {200, 136, 72, 5, 2}, RAGGED, IN_STAGES},
     {{"tiles-live", COMMON, NORMAL}, {300, 72, 72, 4, 2}, UNIFORM, INFERENCE, GPT_OSS, .live = 211},
     {{"tiles-capacity", BF16 | F32, NORMAL}, {300, 72, 72, 4, 2}, HOT, .capacity = 130, .keep = MOE_KEEP_FIRST_CHOICES, .live = 9999},
     {{"tiles-expert-map", BF16 | F32, NORMAL}, {300, 72, 72, 4, 4}, WILD, .expert_map = true, .capacity = 70, .int64_ids = true},
@@ -90,7 +96,7 @@ static const experts_case cases[] = {
     {{"miles", BF16, NORMAL, PACKED}, {64, 128, 256, 4, 2}, UNIFORM, 0, {{.fp32_grads = true, .accumulate = true}}, .weights_dtype = MOE_BF16},
 
     {{"long", BF16 | F32, LARGE, PACKED}, {65600, 32, 32, 4, 2}, HOT, 0, {{ROWS, BIAS}}},
-    {{"qwen3-30b", BF16, LARGE, PACKED}, {8192, 2048, 768, 128, 8}, UNIFORM, SAMPLED},
+    {{"qwen3-30b", BF16, LARGE, PACKED}, {8192, 2048, 768, 128, 8}, UNIFORM, SAMPLED | IN_STAGES},
     {{"qwen3-30b-decode", BF16, LARGE, PACKED}, {16, 2048, 768, 128, 8}, UNIFORM, SAMPLED | FORWARD_ONLY},
     {{"gpt-oss-test", BF16 | F32, LARGE, PACKED}, {4096, 2880, 2880, 8, 2}, HOT, SAMPLED, GPT_OSS},
     {{"fine-7b", F16, LARGE, PACKED}, {24576, 1536, 256, 128, 8}, UNIFORM, SAMPLED},
@@ -223,6 +229,10 @@ static void backward(check *c, const fixture *f, const ref_experts_result *by_to
     expect_tokens(c, d_x, by_token->d_x, sampled);
     expect_slots(c, d_weights, by_token->d_weights, sampled);
     mlp_expect(c, f->mlp, by_expert, sampled);
+    if (f->row->extras & IN_STAGES && picker->only == ALL_GRADIENTS) {
+        experts_in_stages(c, f->row, f->args, f->mlp, f->d_y, d_x, d_weights);
+        mlp_expect(c, f->mlp, by_expert, sampled);
+    }
 }
 
 void experts_run(check *c, const void *data)

@@ -16,6 +16,7 @@ static const layer_case cases[] = {
     {{"none-live", COMMON, SMALL}, {5, 16, 16, 3, 2}, 0, GPT_OSS_LAYER, .shared_width = 8, .live = -1},
     {{"capacity", COMMON, SMALL}, {33, 16, 16, 3, 2}, .capacity = 13, .keep = MOE_KEEP_LARGEST_WEIGHT},
     {{"odd", ALL, SMALL, ODD}, {23, 33, 7, 5, 3}, INFERENCE, GPT_OSS_LAYER, .shared_width = 9, .shared_gate = true},
+    {{"stages", BF16 | F32, SMALL}, {23, 16, 16, 3, 2}, IN_STAGES, GPT_OSS_LAYER, .shared_width = 8, .shared_gate = true, .d_logits = true, .live = 20},
     {{"one-token", COMMON, SMALL}, {1, 72, 24, 8, 3}, INFERENCE, .shared_width = 16},
     {{"no-tokens", COMMON, SMALL}, {0, 16, 8, 3, 2}, GPT_OSS_LAYER, .shared_width = 8, .shared_gate = true},
 
@@ -201,6 +202,8 @@ static void backward(check *c, fixture *f, const ref_layer_result *by_token,
     mlp_expect(c, f->mlp, by_expert->experts, sampled);
     if (f->shared)
         mlp_expect(c, f->shared, by_expert->shared, sampled);
+    if (f->row->extras & IN_STAGES && picker->only == ALL_GRADIENTS)
+        layer_in_stages(c, f->row, f->args, f->mlp, grads, d_x);
 }
 
 void layer_run(check *c, const void *data)

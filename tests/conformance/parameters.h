@@ -34,7 +34,8 @@ enum {
     FORWARD_ONLY = 8, /* runs without `saved`, and no backward */
     SAMPLED = 16,     /* checks a few tokens and a few hidden units */
     ALLOW_FP8 = 32,   /* MOE_ALLOW_FP8, in a case that is FORWARD_ONLY */
-    ALLOW_INT8 = 64   /* MOE_ALLOW_INT8, likewise */
+    ALLOW_INT8 = 64,  /* MOE_ALLOW_INT8, likewise */
+    IN_STAGES = 128   /* also makes backward as several calls, for the same bits */
 };
 
 /* Hands out gradients by number, so that a case can ask for all of them or for each alone. */

@@ -30,6 +30,30 @@ static void bad_routing(void **state)
     REFUSED(BIAS, "rate", the.bias.rate = INFINITY);
 }
 
+/* A later call of backward, which has d_z in place of d_y. */
+static void resume(void)
+{
+    the.experts_grads.d_z = the.layer_grads.d_z = the.activate_grads.d_z;
+    the.experts_grads.d_y = the.layer_grads.d_y = (moe_tensor){0};
+}
+
+static void bad_stages(void **state)
+{
+    (void)state;
+    const moe_tensor none = {0};
+    moe_experts_grads *e = &the.experts_grads;
+    moe_layer_grads *l = &the.layer_grads;
+    REFUSED(EXPERTS_BACKWARD, "d_z", e->d_z = the.activate.a);
+    REFUSED(LAYER_BACKWARD, "d_z", l->d_z = the.activate.a);
+    REFUSED(EXPERTS_BACKWARD, "overlaps saved",
+            (e->d_z = the.activate.z, e->d_z.memory = the.experts.saved.memory));
+    REFUSED(EXPERTS_BACKWARD, "d_weights: needs d_y", resume());
+    REFUSED(EXPERTS_BACKWARD, "experts.down: needs d_y", (resume(), e->d_weights = none));
+    REFUSED(LAYER_BACKWARD, "d_x: needs d_y", resume());
+    REFUSED(LAYER_BACKWARD, "router: needs d_y", (resume(), l->d_x = none));
+    REFUSED(LAYER_BACKWARD, "experts.down: needs d_y", (resume(), l->d_x = none, l->router = NULL));
+}
+
 static void bad_plans(void **state)
 {
     (void)state;
@@ -192,6 +216,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {cmocka_unit_test(bad_routing),
                                        cmocka_unit_test(bad_plans),
+                                       cmocka_unit_test(bad_stages),
                                        cmocka_unit_test(bad_experts),
                                        cmocka_unit_test(bad_quantised_weights),
                                        cmocka_unit_test(bad_buffers),

@@ -69,6 +69,9 @@ def steps():
         check_step(world, dtype=dtype)
     check_step(world, (5, 17, 1, 8), weight_on_input=True, activation="gpt_oss")
     check_step(world, (15, 17, 1, 8), capacity=4, keep="largest_weight")
+    with mock.patch.dict(libmoe._staging.STAGED_FROM, cpu=0, cuda=0):
+        check_step(world)
+        check_step(libmoe.ExpertParallel(world, rows_per_peer=max(TOKENS)))
     uneven = [min(e * e % 7, size - 1) for e in range(EXPERTS)]
     none_on_0 = [1 + e % (size - 1) for e in range(EXPERTS)]
     for placement in (uneven, none_on_0):

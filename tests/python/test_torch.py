@@ -38,6 +38,7 @@ def test_opcheck(device):
     with Spy() as spy:
         train(everything, make_layer(device, bias=True))
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("libmoe::")}
+    registered = {name for name in registered if "_d_z_" not in name}  # see test_staging.py
     first_calls = {op.name(): (op, args) for op, args, _ in reversed(spy.calls)}
     counts = torch.arange(3, device=device)
     update = torch.ops.libmoe.update_bias.default

@@ -1,12 +1,14 @@
 """The tables that time the experts."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import Tensor
 
 import libmoe
+from libmoe import _staging
 
 from .timing import ROUTINGS, Job, Row, in_turns, peak_mib, replayed, require_close
 from .workload import (
@@ -25,6 +27,15 @@ from .workload import (
 )
 
 COPY_BYTES_PER_US = 3.0e6  # what a copy reaches on an H100
+# Of SonicMoE 0.1.2 on an H100, measured as `memory` does.
+SONICMOE_PEAK_MIB = {
+    "fine-7b": 771,
+    "qwen3-30b": 449,
+    "qwen3.5-35b": 385,
+    "olmoe": 1026,
+    "gpt-oss-20b": 541,
+    "deepseek-v3-ep8": 1409,
+}
 
 
 def compiled_experts() -> Experts:
@@ -67,6 +78,11 @@ def kept_mib(experts: Experts, operands: Operands) -> float:
     return (torch.cuda.memory_allocated() - before - y.nbytes) / 2**20
 
 
+def in_one_call(step: Callable[[], list[Tensor]]) -> list[Tensor]:
+    with mock.patch.dict(_staging.STAGED_FROM, clear=True):
+        return step()
+
+
 def memory(name: str, compiles: bool) -> Iterator[Row]:
     """Memory kept for backward, and at a step's peak beyond its operands and results, MiB"""
     operands = draw(MODELS[name])
@@ -76,7 +92,14 @@ def memory(name: str, compiles: bool) -> Iterator[Row]:
         row[f"{who} keeps"] = kept_mib(experts, operands)
         step = training(experts, operands, torch.randn_like(operands.x))
         row[f"{who} peak"] = peak_mib(step) - results
-    yield row
+    if name in SONICMOE_PEAK_MIB:
+        row["÷ SonicMoE's"] = float(row["libmoe peak"]) / SONICMOE_PEAK_MIB[name]
+    single = partial(in_one_call, step)
+    if not all(map(torch.equal, step(), single())):
+        raise SystemExit(f"{name}: backward gave other bits in one call than in several")
+    row["peak with one backward call"] = peak_mib(single) - results
+    times = in_turns({"several": step, "one": single})
+    yield row | {"time ÷ that with one": times["several"] / times["one"]}
 
 
 def transposed(weight: Tensor) -> Tensor:
