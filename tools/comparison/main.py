@@ -11,7 +11,7 @@ import transformers
 
 import libmoe
 
-from . import experts, layer, quantised, routing, serving, sharing
+from . import experts, layer, offload, quantised, routing, serving, sharing
 from .report import draw_chart, markdown
 from .timing import Row
 from .workload import MODELS
@@ -35,8 +35,9 @@ TABLES = {
     "sweep": (experts.sweep, ["qwen3-30b"]),
     "layer": (layer.layer, ["gpt-oss-test"]),
     "shared": (sharing.shared, TWO_MODELS),
+    "offload": (offload.offload, ["qwen3-30b"]),
 }
-ON_REQUEST = {"shared"}
+ON_REQUEST = {"shared", "offload"}
 
 
 def parse() -> argparse.Namespace:
@@ -47,7 +48,7 @@ def parse() -> argparse.Namespace:
         epilog="\n".join(f"  {name:10}{table.__doc__}" for name, (table, _) in TABLES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("tables", nargs="*", metavar="TABLE", help="by default, all but `shared`")
+    parser.add_argument("tables", nargs="*", metavar="TABLE", help="by default, not the last two")
     parser.add_argument("--model", action="append", choices=MODELS, help="may be repeated")
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")

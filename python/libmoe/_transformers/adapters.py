@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .crossing import apply_on_cpu, stays_on_cpu
 from .experts import llama4_experts_forward
 from .interface import NAME, PROJECTIONS, is_dispatcher, unknown_flag, uses_interface
 from .packed import check_whole, packings, unpack
@@ -47,8 +48,17 @@ def factors(wrapper: Any, adapter: str) -> tuple[Tensor, Tensor]:
     return (b, a) if getattr(wrapper, "_did_swap_in_out_features", False) else (a.mT, b.mT)
 
 
+def _join_the_experts(wrapper: Any, active: list[str]) -> None:
+    """transformers' `load_adapter` puts every adapter where the model's first parameter is."""
+    if not all(wrapper.lora_A[name].weight.is_cpu for name in active):
+        with torch.inference_mode(False):
+            wrapper.cpu()
+
+
 def wrapper_forward(wrapper: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     active = [name for name in wrapper.active_adapters if name in wrapper.lora_A]
+    if stays_on_cpu(wrapper.get_base_layer()):
+        _join_the_experts(wrapper, active)
     if (
         not active
         or wrapper.disable_adapters
@@ -106,4 +116,5 @@ def wrapper_merge(wrapper: Any, safe_merge: bool = False, adapter_names: Any = N
 
 
 def take_wrapper(wrapper: Any) -> None:
-    take_over(wrapper, wrapper_forward, merge=wrapper_merge, update_layer=wrapper_update)
+    methods = {"merge": wrapper_merge, "update_layer": wrapper_update, "_apply": apply_on_cpu}
+    take_over(wrapper, wrapper_forward, **methods)  # type: ignore[arg-type]

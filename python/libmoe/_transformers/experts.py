@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from .._tensors import restore
 from .._torch_private import constant
 from .._weights import LoRA
 from .activations import activation_of
+from .crossing import cross, stays_on_cpu
 from .interface import eager_forward, unknown_flag
 from .invariance import invariant_linears
 from .packed import is_quantised, plain_weight, weight_of
@@ -97,6 +99,8 @@ def experts_forward(
 ) -> Any:
     """What `experts_implementation="libmoe"` runs."""
     operands = hidden_states, top_k_index, top_k_weights
+    if stays_on_cpu(module) and not hidden_states.is_cpu and not (more or options):
+        return cross(partial(experts_forward, adapters=adapters), module, *operands)
     adapters = module._adapters if "_adapters" in module.__dict__ else adapters
     if unknown := unknown_flag(module) or ("further arguments" if more or options else None):
         why = f"{type(module).__name__} has {unknown}, which libmoe does not know"
@@ -139,6 +143,9 @@ def llama4_experts_forward(
     weights: Tensor,
     adapters: Adapters | None = None,
 ) -> Tensor:
+    if stays_on_cpu(module) and not hidden_states.is_cpu:
+        again = partial(llama4_experts_forward, adapters=adapters)
+        return cross(again, module, hidden_states, ids, weights)
     first, down = [
         _adapted(plain_weight(module, name).mT, name, adapters, True)
         for name in ("gate_up_proj", "down_proj")

@@ -7,10 +7,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from .._arguments import check_choice
 from .._formats.quantise import MULTIPLES
 from .checkpoints.formats import check_config
 from .patching import Changes, take_experts
+from .placement import device_of_the_rest, place
 
 _HUB_OPTIONS = (
     "cache_dir",
@@ -124,18 +127,26 @@ def from_pretrained(
     model_class: Any = None,
     *,
     quantize: str | None = None,
+    experts_device: str | torch.device | None = None,
     **options: Any,
 ) -> Any:
     """transformers' `from_pretrained`, with the experts on libmoe and, if quantised, packed.
 
     `model_class` is `AutoModelForCausalLM` by default. The options go to its `from_pretrained`.
     `quantize` is a format of `libmoe.quantize`, to which the experts are rounded as they load.
+    `experts_device="cpu"` keeps the experts and their adapters there, and runs them there. The rest
+    of the model goes to the one device in `device_map`, by default the current GPU if there is one.
     A PEFT adapter's folder gives its base model, with the adapter loaded.
     A checkpoint whose tensors do not fit the model is refused, naming the first such tensor.
     Experts that libmoe cannot run, or cannot keep packed, get a warning.
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 
+    if experts_device is not None:
+        rest = device_of_the_rest(experts_device, options)
+        loaded = from_pretrained(name, model_class, quantize=quantize, **options)
+        place(loaded[0] if options.get("output_loading_info") else loaded, rest)
+        return loaded
     if quantize is not None:
         check_choice("quantize", quantize, tuple(MULTIPLES))
         if options.get("quantization_config") is not None:

@@ -65,6 +65,13 @@ def _subclass(base: Any, forward: Forward, others: Methods) -> type[nn.Module]:
     return type(base.__name__, (base,), members)
 
 
+def override(module: nn.Module, **methods: Forward) -> None:
+    """Moves the module to a subclass that has these, and whichever forward it has now."""
+    kind: Any = type(module)
+    base = getattr(kind, "_libmoe_base", kind)
+    module.__class__ = _subclass(base, kind.forward, tuple(methods.items()))
+
+
 def take_over(module: nn.Module, forward: Forward, **others: Forward) -> None:
     """Moves the module to a subclass of the same name.
 

@@ -1,0 +1,68 @@
+"""Experts that stay on the CPU in a model on another device, so that only activations cross."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .packed import is_quantised
+from .takeover import override
+
+Conversion = Callable[[Tensor], Tensor]
+
+
+def stays_on_cpu(experts: nn.Module) -> bool:
+    return "_stays_on_cpu" in experts.__dict__
+
+
+def _without_leaving(convert: Conversion, tensor: Tensor) -> Tensor:
+    like = convert(torch.empty(0, dtype=tensor.dtype, device="cpu"))
+    return convert(tensor) if like.is_cpu or like.is_meta else tensor.to("cpu", like.dtype)
+
+
+def apply_on_cpu(module: Any, convert: Conversion, *args: Any, **kwargs: Any) -> Any:
+    """For experts, or adapters around them: the `_apply` behind `to`, `cuda` and `half`.
+
+    Trainers move a whole model to their device without being asked.
+    """
+    if stays_on_cpu(module.get_base_layer() if hasattr(module, "base_layer") else module):
+        convert = partial(_without_leaving, convert)
+    return module._libmoe_base._apply(module, convert, *args, **kwargs)
+
+
+def hold_on_cpu(experts: nn.Module) -> None:
+    override(experts, _apply=apply_on_cpu)
+    vars(experts)["_stays_on_cpu"] = True
+
+
+class _Return(torch.autograd.Function):
+    """A copy to the device. Its backward reads a saved tensor, so that a checkpointed layer is
+    recomputed before the CPU's part begins. Autograd runs each device on a thread of its own, and
+    the CPU's could otherwise start a second recomputation, beside that for a shared expert."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, device: torch.device) -> Tensor:
+        ctx.save_for_backward(y.new_empty(0))
+        return y.to(device)
+
+    @staticmethod
+    def backward(ctx: Any, d_y: Tensor) -> tuple[Tensor, None]:
+        (like,) = ctx.saved_tensors
+        return d_y.to(like.device), None
+
+
+_return: Callable[..., Tensor] = _Return.apply
+
+
+def cross(
+    forward: Callable[..., Tensor], experts: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """Plain experts compute in their own type, as autocast would copy them at every call."""
+    kind = x.device.type
+    casts = torch.is_autocast_enabled(kind) and is_quantised(experts)
+    with torch.autocast("cpu", torch.get_autocast_dtype(kind)) if casts else nullcontext():
+        y = forward(experts, x.cpu(), ids.cpu(), weights.cpu())
+    return _return(y, x.device) if y.requires_grad else y.to(x.device)
