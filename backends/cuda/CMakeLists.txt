@@ -60,7 +60,8 @@ moe_cuda_kernels(sm90 ONLY 90a SOURCES
   sm90/quant/gemm.cu sm90/reduce_gemm.cu sm90/row_gemm.cu sm90/row_setup.cu
   sm90/fp32_gemms.cu sm90/tensor_map.cu sm90/claims.cu sm90/fp8/gemm.cu sm90/fp8/runs.cu)
 moe_cuda_kernels(sm80 FROM 80 SOURCES
-  sm80/gemv.cu sm80/quant_gemv.cu sm80/reduce_gemm.cu sm80/row_gemm.cu sm80/stream/gemm.cu)
+  sm80/gemv.cu sm80/quant_gemv.cu sm80/reduce_gemm.cu sm80/row_gemm.cu
+  sm80/stream/packs/gemm.cu sm80/stream/groups/blocks.cu sm80/stream/groups/planes.cu)
 
 if(MOE_TESTS)
   add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cuda ${PROJECT_BINARY_DIR}/tests/cuda)

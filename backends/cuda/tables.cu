@@ -8,11 +8,9 @@ namespace moe
 const RowGemmKernel *const *port_row_gemms()
 {
     static const RowGemmKernel *const table[] = {
-        &sm90::fp8_row_gemm, &sm90::quant_row_gemm,
-        &sm80::router_gemv,  &sm80::stream_gemm,
-        &sm80::quant_gemv,   &sm80::gemv,
-        &sm90::row_gemm,     &sm90::fp32_row_gemm,
-        &sm80::row_gemm,     nullptr,
+        &sm90::fp8_row_gemm,  &sm90::quant_row_gemm, &sm80::router_gemv, &sm80::stream_gemm,
+        &sm80::stream_groups, &sm80::stream_gguf,    &sm80::quant_gemv,  &sm80::gemv,
+        &sm90::row_gemm,      &sm90::fp32_row_gemm,  &sm80::row_gemm,    nullptr,
     };
     return table;
 }

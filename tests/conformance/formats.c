@@ -1,5 +1,5 @@
-/* Each format through the generic kernels, and layers that mix formats. quantised.c has the cases
- * of the formats with fast kernels. */
+/* Each format through the generic kernels, and layers that mix formats. quantised.c and
+ * fast_formats.c have the cases of the formats with fast kernels. */
 #include "cases.h"
 
 #define FORMAT(name) .format = MOE_FORMAT_##name

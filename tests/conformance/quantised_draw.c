@@ -190,8 +190,8 @@ void draw_quantised(check *c, const char *name, parameter_options options, exten
         device->tensor_scale = each.device;
     }
     if (options.zero_points) {
-        const operand zeros =
-            input(c, "zero_points", MOE_U8, blocks, options.layout == ROWS ? COLUMNS : ROWS);
+        const bool differs = options.layout == ROWS && c->placement != PACKED;
+        const operand zeros = input(c, "zero_points", MOE_U8, blocks, differs ? COLUMNS : ROWS);
         draw_bytes(c, zeros.host, 0, 1 << (8 * format->bytes / format->values));
         host->zero_points = zeros.host;
         device->zero_points = zeros.device;

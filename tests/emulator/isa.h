@@ -138,6 +138,27 @@ struct Sm80Isa {
         return (ones & mask) | (zeros & ~mask);
     }
 
+    static uint32_t flip_masked(uint32_t word, uint32_t mask, uint32_t bits)
+    {
+        return (word & mask) ^ bits;
+    }
+
+    static uint32_t permute_bytes(uint32_t first, uint32_t second, uint32_t selector)
+    {
+        const uint64_t both = uint64_t(second) << 32 | first;
+        uint32_t word = 0;
+        for (int i = 0; i < 4; i++)
+            word |= uint32_t(both >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
+        return word;
+    }
+
+    template <typename T>
+    static uint32_t add_pairs(uint32_t a, uint32_t b)
+    {
+        return narrow_pair<T>(widen_low<T>(a) + widen_low<T>(b),
+                              widen_high<T>(a) + widen_high<T>(b));
+    }
+
     template <typename T>
     static uint32_t multiply_pairs(uint32_t a, uint32_t b)
     {

@@ -2,7 +2,7 @@
  * CDNA's with warps of 64. */
 #include "backends/cuda/sm80/matrix.h"
 #include "backends/cuda/sm80/quant_gemv.h"
-#include "backends/cuda/sm80/stream/entry.h"
+#include "backends/cuda/sm80/stream/groups/entry.h"
 #include "backends/gpu/gemm/matrix_tier.h"
 #include "backends/gpu/gemm/router_gemv.h"
 #include "backends/hip/matrix.h"
@@ -24,11 +24,15 @@ constexpr MatrixTier<amd::Wmma<emulator::WmmaIsa>, amd::WmmaShape, amd::GemvShap
 constexpr MatrixTier<amd::Wmma<emulator::Wmma12Isa>, amd::WmmaShape, amd::GemvShape>
     wmma12(port::tier_wmma12, "wmma12/gemv", "wmma12/row_gemm", "wmma12/reduce_gemm");
 constexpr RowGemmKernel quant = sm80::QuantGemv<emulator::Sm80Isa>::entry(port::tier_sm80);
-constexpr RowGemmKernel stream = sm80::stream::entry<emulator::Sm80Isa>(port::tier_sm80);
+constexpr RowGemmKernel stream = sm80::stream::packs::entry<emulator::Sm80Isa>(port::tier_sm80);
+constexpr RowGemmKernel groups =
+    sm80::stream::groups::entry<emulator::Sm80Isa, sm80::stream::groups::Planes>(port::tier_sm80);
+constexpr RowGemmKernel gguf =
+    sm80::stream::groups::entry<emulator::Sm80Isa, sm80::stream::groups::Blocks>(port::tier_sm80);
 constexpr RowGemmKernel router = RouterGemv::entry("sm80/router_gemv", port::tier_sm80);
 const RowGemmKernel *const row_gemms[] = {
-    &router,    &stream,        &quant,       &mma.gemv,        &mma.row_gemm,
-    &wmma.gemv, &wmma.row_gemm, &wmma12.gemv, &wmma12.row_gemm, nullptr};
+    &router,       &stream,    &groups,        &gguf,        &quant,           &mma.gemv,
+    &mma.row_gemm, &wmma.gemv, &wmma.row_gemm, &wmma12.gemv, &wmma12.row_gemm, nullptr};
 const ReduceGemmKernel *const reduce_gemms[] = {&mma.reduce_gemm, &wmma.reduce_gemm,
                                                 &wmma12.reduce_gemm, nullptr};
 #else

@@ -107,6 +107,31 @@ struct Isa {
         return bits;
     }
 
+    /* `bits`, flipped where both the word and the mask are set. This too is one instruction. */
+    __device__ static uint32_t flip_masked(uint32_t word, uint32_t mask, uint32_t bits)
+    {
+        uint32_t flipped;
+        asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(flipped) : "r"(word), "r"(mask), "r"(bits));
+        return flipped;
+    }
+
+    /* Byte i is the one of the two words' eight that the selector's digit i names. */
+    __device__ static uint32_t permute_bytes(uint32_t first, uint32_t second, uint32_t selector)
+    {
+        return __byte_perm(first, second, selector);
+    }
+
+    template <typename T>
+    __device__ static uint32_t add_pairs(uint32_t a, uint32_t b)
+    {
+        uint32_t sum;
+        if constexpr (is_same<T, f16>)
+            asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+        else
+            asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(0x3f803f80u), "r"(b));
+        return sum;
+    }
+
     /* Subnormals are kept. */
     template <typename T>
     __device__ static uint32_t multiply_pairs(uint32_t a, uint32_t b)

@@ -8,6 +8,8 @@ namespace moe::sm80
 {
 
 extern const RowGemmKernel stream_gemm;
+extern const RowGemmKernel stream_groups;
+extern const RowGemmKernel stream_gguf;
 extern const RowGemmKernel router_gemv;
 extern const RowGemmKernel gemv;
 extern const RowGemmKernel quant_gemv;

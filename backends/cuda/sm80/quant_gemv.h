@@ -192,6 +192,13 @@ __global__ void __launch_bounds__(most_quant_warps * 32, quant_warps_at_once / m
             .finish_forward();
 }
 
+/* A step must have one scale. */
+inline bool quant_gemv_takes_weights(const moe_row_gemm_desc &desc)
+{
+    return !(desc.head.extras & MOE_EXTRA_ENCODING) &&
+           (desc.weight.dtype == MOE_E2M1 || desc.scaling.block_in % 64 == 0);
+}
+
 template <typename Isa>
 struct QuantGemv {
     static constexpr RowGemmKernel entry(int tier)
@@ -209,8 +216,7 @@ struct QuantGemv {
 
     static bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *)
     {
-        const bool one_scale_a_step = desc.scaling.block_in % 64 == 0;
-        return quant_tiles_accept(desc) && (desc.weight.dtype == MOE_E2M1 || one_scale_a_step) &&
+        return quant_tiles_accept(desc) && quant_gemv_takes_weights(desc) &&
                lines_in_packs(desc.weight) && lines_in_packs(desc.weight2) &&
                has_packed_gate_epilogue(desc);
     }

@@ -18,6 +18,14 @@ struct Mxfp4 {
     }
 };
 
+struct Nvfp4 {
+    static constexpr int width = 4, exponent = MOE_E2M1_EXPONENT;
+};
+
+struct Uint4 {
+    static constexpr int width = 4;
+};
+
 struct Fp8 {
     static constexpr int width = 8, exponent = MOE_E4M3_EXPONENT;
     using Scale = float;
@@ -25,6 +33,17 @@ struct Fp8 {
     __device__ static float value_of(float scale)
     {
         return scale;
+    }
+};
+
+/* NVFP4's further scale, for each expert. */
+struct TensorScale {
+    const float *data;
+    int64_t stride;
+
+    TensorScale() = default;
+    TensorScale(const moe_tensor &tensor) : data(data_of<float>(tensor)), stride(tensor.stride[0])
+    {
     }
 };
 

@@ -4,6 +4,7 @@
 #ifndef MOE_GPU_QUANT_GEMV_H
 #define MOE_GPU_QUANT_GEMV_H
 
+#include "backends/common/formats/traits.h"
 #include "backends/gpu/gemm/row_epilogue.h"
 #include "backends/gpu/quant/formats.h"
 
@@ -51,13 +52,30 @@ inline bool quant_tiles_can_run(const moe_row_gemm_desc &desc)
         MOE_EXTRA_JOIN_IN |
         (desc.scaling.is_transposed ? only_forward : uint32_t(MOE_EXTRA_GRADIENT));
     moe_row_gemm_desc plain = desc;
-    plain.head.extras &= ~uint32_t(MOE_EXTRA_QUANTIZED);
+    plain.head.extras &= ~uint32_t(MOE_EXTRA_QUANTIZED | MOE_EXTRA_ENCODING);
     plain.weight.dtype = desc.in.dtype;
     return (desc.head.extras & MOE_EXTRA_QUANTIZED) && !(desc.head.extras & lacking) &&
            !(desc.head.flags & MOE_BATCH_INVARIANT) && size_of(desc.in.dtype) == 2 &&
            tiles_accept(plain) &&
            (!present(desc.weight2) ||
             desc.scaling2.scales.stride[2] == desc.scaling.scales.stride[2]);
+}
+
+inline moe_format format_of(const moe_row_gemm_desc &desc)
+{
+    return moe_encoding_of(&desc.head, &desc.weight, &desc.encoding)->format;
+}
+
+/* The same, for a kernel that is built for one format: joined weights must be alike. */
+inline bool one_format_tiles_can_run(const moe_row_gemm_desc &desc)
+{
+    const moe_scaling &first = desc.scaling, &second = desc.scaling2;
+    return quant_tiles_can_run(desc) &&
+           (!present(desc.weight2) || !(desc.head.extras & MOE_EXTRA_ENCODING) ||
+            (desc.encoding2.format == desc.encoding.format &&
+             second.scales.dtype == first.scales.dtype && second.block_out == first.block_out &&
+             second.block_in == first.block_in &&
+             present(desc.encoding2.zero_points) == present(desc.encoding.zero_points)));
 }
 
 /* Whether they can run forward, and there are few enough rows that they should. */

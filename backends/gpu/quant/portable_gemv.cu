@@ -107,12 +107,9 @@ __global__ void __launch_bounds__(threads) quant_back_kernel(const Params<Format
 bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
     *scratch_bytes = scale_parts_bytes(desc, back_columns);
-    if (!(desc.head.extras & MOE_EXTRA_ENCODING))
-        return quant_tiles_accept(desc);
     /* The generic decoders are slow, so they take only what needs one pass over the codes. */
-    moe_row_gemm_desc rest = desc;
-    rest.head.extras &= ~uint32_t(MOE_EXTRA_ENCODING);
-    return quant_tiles_accept(rest) && desc.map.rows <= int64_t(desc.map.experts) * rows;
+    return quant_tiles_accept(desc) && (!(desc.head.extras & MOE_EXTRA_ENCODING) ||
+                                        desc.map.rows <= int64_t(desc.map.experts) * rows);
 }
 
 moe_status launch_tiles(moe_launch *launch, const moe_row_gemm_desc &desc)

@@ -1,8 +1,8 @@
 /* The streaming GEMM's arguments on the device, and the shape of its work.
  *
  * A *line* is the weights of one output, and a *strip* is 32 lines: the two halves of a RowTile. A
- * *round* is 128 bytes of each line of a strip, which one warp multiplies by up to 32 rows. An
- * *item* is one tile of an expert's rows by up to eight strips, over the whole depth. For each
+ * *round* is about 128 bytes of each line of a strip, which one warp multiplies by up to 32 rows.
+ * An *item* is one tile of an expert's rows by up to eight strips, over the whole depth. For each
  * item, a block's eight warps stand some strips wide and some rounds deep, and take each *step*
  * together. */
 #ifndef MOE_CUDA_SM80_STREAM_PARAMS_H
@@ -11,6 +11,7 @@
 #include "backends/cuda/common/registers.h"
 #include "backends/gpu/gemm/gate.h"
 #include "backends/gpu/gemm/row_tile.h"
+#include "backends/gpu/quant/formats.h"
 #include "backends/gpu/support/divisor.h"
 
 namespace moe::sm80::stream
@@ -19,8 +20,6 @@ namespace moe::sm80::stream
 constexpr int warps_log2 = 3, warps = 1 << warps_log2, threads = 32 * warps;
 constexpr int strip_lines = 32;
 constexpr int lane_lines = 4; /* 8 apart */
-constexpr int lane_packs = 2; /* of each line in a round: 64 bytes apart */
-constexpr int round_bytes = 64 * lane_packs;
 constexpr int most_rows = 32;
 constexpr int stages = 2;
 
@@ -30,7 +29,8 @@ constexpr int most_tiles = 4;
 /* The time that a strip of up to eight rows takes. Each further eight add Params::rows_cost. */
 constexpr int strip_cost = 6;
 
-/* A warp's part of a stage. It holds a round and its scales, and at the end of an item its sums. */
+/* A warp's part of a stage, at the least. It holds a round and its scales, and at the end of an
+ * item its sums. */
 constexpr int staged_stride = strip_lines + 4;
 constexpr int warp_bytes = most_rows * staged_stride * sizeof(float);
 
@@ -60,7 +60,14 @@ struct Params : RowGemm<T, Gate> { /* whose column tiles are strips */
     int input_room; /* in a stage: for this many rows of one round */
     int stage_bytes;
     bool starts_early; /* the kernel before this one writes neither the weights nor the map */
+    TensorScale tensor_scales[2];
 };
+
+/* A lane's line j of a strip. */
+__device__ inline int line_of(int j)
+{
+    return 8 * j + lane_index() / 4;
+}
 
 /* What is left of a block's run of strips. */
 struct Run {

@@ -247,7 +247,8 @@ bool takes_epilogue(const moe_row_gemm_desc &desc)
 bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
     *scratch_bytes = rows_scratch(desc);
-    return quant_tiles_can_run(desc) && is_worthwhile(device, desc) &&
+    return !(desc.head.extras & MOE_EXTRA_ENCODING) && quant_tiles_can_run(desc) &&
+           is_worthwhile(device, desc) &&
            (desc.weight.dtype == MOE_E2M1 || has_scale_for_each_box(desc)) &&
            takes_epilogue(desc) && rows_accept(desc);
 }

@@ -4,14 +4,16 @@
  * A quad's four lanes have neighbouring packs of the same lines. The order of a sum's terms is
  * free, so a lane feeds the instruction its own pack and the inputs that go with it, a *chunk* of
  * eight at a time. Lane l also sees to the scales of line l, and hands them round. */
-#ifndef MOE_CUDA_SM80_STREAM_CODECS_H
-#define MOE_CUDA_SM80_STREAM_CODECS_H
+#ifndef MOE_CUDA_SM80_STREAM_PACKS_CODECS_H
+#define MOE_CUDA_SM80_STREAM_PACKS_CODECS_H
 
+#include "backends/cuda/sm80/stream/pairs.h"
 #include "backends/cuda/sm80/stream/params.h"
-#include "backends/gpu/quant/formats.h"
 
-namespace moe::sm80::stream
+namespace moe::sm80::stream::packs
 {
+
+constexpr int lane_packs = 2; /* of each line in a round: 64 bytes apart */
 
 struct Plain {
     static constexpr int width = 16;
@@ -26,11 +28,6 @@ struct Plain {
  *  - scales_sums: if set, a round's products are still to be multiplied by scale(line). */
 template <typename Isa, typename Format, typename T>
 struct Codec;
-
-__device__ inline int line_of(int j)
-{
-    return 8 * j + lane_index() / 4;
-}
 
 template <typename Isa, typename T>
 struct Codec<Isa, Plain, T> {
@@ -72,7 +69,7 @@ template <typename Isa, typename T>
 struct Codec<Isa, Fp8, T> {
     static constexpr bool scales_sums = true;
     float own_scale;
-    uint32_t nans[lane_lines] = {}; /* a byte's top bit is set by a code that is NaN */
+    uint32_t nans[lane_lines] = {};
 
     __device__ static void copy_scales(uint32_t *to, const Params<T> &p, const char *line,
                                        int first)
@@ -94,19 +91,15 @@ struct Codec<Isa, Fp8, T> {
     {
 #pragma unroll
         for (int i = 0; i < 4 * lane_lines; i++)
-            nans[i / 4] |= (packs[i / 4].words[i % 4] & 0x7f7f7f7fu) + 0x1010101u;
+            nans[i / 4] |= e4m3_nans(packs[i / 4].words[i % 4]);
     }
 
     template <bool Unusual>
     __device__ void weights(const Pack<T> &pack, int, int chunk, uint32_t *pairs) const
     {
-        constexpr int shift = 8 - (exponent_width<T> - Fp8::exponent);
 #pragma unroll
         for (int i = 0; i < 4; i++)
-            pairs[i] = Isa::template multiply_pairs<T>(
-                Isa::extend_bytes(pack.words[2 * chunk + i / 2], i % 2) << shift &
-                    (0x80008000u | 0x7f007fu << shift),
-                power_of_two_pair<T>(shortfall<Fp8, T>));
+            pairs[i] = e4m3_pair<Isa, T>(pack.words[2 * chunk + i / 2], i % 2);
     }
 
     __device__ static uint32_t inputs(const Pack<T> &chunk, int i)
@@ -118,7 +111,7 @@ struct Codec<Isa, Fp8, T> {
     __device__ float scale(int j) const
     {
         const float scale = port::shuffle(own_scale, line_of(j));
-        return port::ballot(nans[j] & 0x80808080u) & 15u << (lane_index() & ~3) ? NAN : scale;
+        return quad_has_nan(nans[j]) ? NAN : scale;
     }
 };
 
@@ -182,27 +175,14 @@ struct Codec<Isa, Mxfp4, T> {
                         255;
     }
 
-    /* Pair i is codes i and i + 4. A code's sign must lie further from its other bits than it does,
-     * and two codes of each half are stretched at once. */
     template <bool Unusual>
     __device__ void weights(const Pack<T> &pack, int j, int chunk, uint32_t *pairs) const
     {
-        constexpr int gap = exponent_width<T> - Mxfp4::exponent;
-        constexpr uint32_t kept = 0x80008000u | 0x70007000u >> gap;
-        const uint32_t word = pack.words[chunk];
-        if constexpr (is_same<T, bf16>) {
-            const uint32_t low = Isa::select_bits(0x770077u, word, word << gap);
-            const uint32_t high = Isa::select_bits(0x88008800u, word, word >> gap);
-            pairs[0] = low << (12 - gap) & kept;
-            pairs[1] = low << (8 - gap) & kept;
-            pairs[2] = high << 4 & kept;
-            pairs[3] = high & kept;
-        }
+        e2m1_pairs<Isa, T>(pack.words[chunk], pairs);
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             pairs[i] = Isa::template multiply_pairs<T>(
-                is_same<T, bf16> ? pairs[i] : dequantise_pair<Mxfp4, T>(word, i),
-                power_of_two_pair<T>(Unusual ? missing : scales[j] - 127 + missing));
+                pairs[i], power_of_two_pair<T>(Unusual ? missing : scales[j] - 127 + missing));
             if constexpr (Unusual) {
                 const float scale = Mxfp4::value_of(scales[j]);
                 pairs[i] =
@@ -213,9 +193,72 @@ struct Codec<Isa, Mxfp4, T> {
 
     __device__ static uint32_t inputs(const Pack<T> &chunk, int i)
     {
-        return Isa::join_halves(chunk.words[i / 2], chunk.words[i / 2 + 2], i % 2);
+        return inputs_for_nibbles<Isa>(chunk, i);
     }
 };
 
-} // namespace moe::sm80::stream
+/* Half of a pack has a scale of its own. T holds every code times every scale, over `excess`; the
+ * sums make that good, with the tensor's scale. A lane reads its scales where their line's lane had
+ * them copied. */
+template <typename Isa, typename T>
+struct Codec<Isa, Nvfp4, T> {
+    static constexpr bool scales_sums = false;
+    static constexpr int excess_log2 = 8, words = 2 * lane_packs;
+
+    const uint32_t *own_words;
+    uint32_t scales[lane_lines] = {}; /* two codes each */
+
+    /* Scales past the end of the line read as 0. */
+    __device__ static void copy_scales(uint32_t *to, const Params<T> &p, const char *line,
+                                       int first)
+    {
+        Isa::sync_warp();
+#pragma unroll
+        for (int i = 0; i < words; i++)
+            Isa::copy_word(to + 32 * i, line + unsigned(first) / 16 + 4 * i,
+                           first + 64 * i < p.depth ? 4 : 0);
+    }
+
+    __device__ explicit Codec(const uint32_t *own) : own_words(own)
+    {
+    }
+
+    __device__ bool is_unusual() const
+    {
+        uint32_t nans = 0;
+#pragma unroll
+        for (int i = 0; i < words; i++)
+            nans |= e4m3_nans(own_words[32 * i]);
+        return port::ballot(nans & byte_signs);
+    }
+
+    __device__ void take(int pack, const Pack<T> *)
+    {
+        const uint32_t *word = own_words - lane_index() + 32 * (2 * pack + lane_index() % 4 / 2);
+#pragma unroll
+        for (int j = 0; j < lane_lines; j++)
+            scales[j] = reinterpret_cast<const uint16_t *>(word + line_of(j))[lane_index() % 2];
+    }
+
+    template <bool Unusual>
+    __device__ void weights(const Pack<T> &pack, int j, int chunk, uint32_t *pairs) const
+    {
+        const uint32_t two = Isa::template multiply_pairs<T>(
+            e4m3_pair<Isa, T>(scales[j], 0),
+            power_of_two_pair<T>(shortfall<Nvfp4, T> - excess_log2));
+        const bool is_nan = Unusual && e4m3_nans(scales[j]) >> chunk / 2 * 8 & 0x80;
+        const uint32_t scale = is_nan ? ~0u : Isa::join_halves(two, two, chunk / 2);
+        e2m1_pairs<Isa, T>(pack.words[chunk], pairs);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            pairs[i] = Isa::template multiply_pairs<T>(pairs[i], scale);
+    }
+
+    __device__ static uint32_t inputs(const Pack<T> &chunk, int i)
+    {
+        return inputs_for_nibbles<Isa>(chunk, i);
+    }
+};
+
+} // namespace moe::sm80::stream::packs
 #endif

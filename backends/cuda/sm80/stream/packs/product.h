@@ -1,0 +1,125 @@
+/* Streaming the formats in which each lane can multiply whole packs of codes: those whose scales
+ * are exact factors of the weights, or the same for a whole round. */
+#ifndef MOE_CUDA_SM80_STREAM_PACKS_PRODUCT_H
+#define MOE_CUDA_SM80_STREAM_PACKS_PRODUCT_H
+
+#include "backends/cuda/sm80/stream/packs/loader.h"
+#include "backends/cuda/sm80/stream/sums.h"
+
+namespace moe::sm80::stream::packs
+{
+
+template <typename Isa, typename Format, typename T>
+struct Product {
+    using L = Layout<Format>;
+    using Place = packs::Place;
+    using Loader = packs::Loader<Isa, Format, T>;
+    using OwnCodec = Codec<Isa, Format, T>;
+    const Place &place;
+    Sums<Isa, T> sums;
+    float tensor_scale = 1; /* of the half that the lane's own line is in */
+
+    __device__ Product(const Loader &loader, const Share &share, const Item &item)
+        : place(loader.place), sums{loader.p, item}
+    {
+        if constexpr (is_same<Format, Nvfp4>) {
+            const auto load = [&](const TensorScale &from) {
+                return from.data[share.lists[item.tile].expert * from.stride];
+            };
+            const TensorScale *both = sums.p.tensor_scales;
+            tensor_scale = lane_index() < 16 ? load(both[0]) : load(both[1]);
+        }
+    }
+
+    /* Where instructions set the pace, it pays to skip half of a round that lies past a line's end.
+     */
+    __device__ void multiply(char *stage, int bytes_left)
+    {
+        OwnCodec codec(place.scales(stage));
+        if (codec.is_unusual())
+            multiply_rows<4, true>(stage, codec, bytes_left);
+        else
+            sums.with_eights([&](auto eights) {
+                multiply_rows<decltype(eights)::value>(stage, codec, bytes_left);
+            });
+    }
+
+    __device__ void finish(char *stage, const RowList<float, most_rows> &list)
+    {
+        if constexpr (is_same<Format, Nvfp4>) {
+#pragma unroll
+            for (int half = 0; half < 2; half++) {
+                const float scale =
+                    port::shuffle(tensor_scale, 16 * half) * (1 << OwnCodec::excess_log2);
+#pragma unroll
+                for (int i = 0; i < most_rows / 2; i++)
+                    sums.at[i / 4][half][i % 4] *= scale;
+            }
+        }
+        sums.finish(stage, list, place.warp, warp_bytes);
+    }
+
+  private:
+    /* That many eights of rows. Mind the registers here: a register that spills costs a tenth of
+     * the speed. */
+    template <int Eights, bool Unusual = false>
+    __device__ void multiply_rows(char *stage, OwnCodec &codec, int bytes_left)
+    {
+        EightRows parts[Eights] = {};
+        const Item &item = sums.item;
+        const int first_chunk =
+            item.round_of(place.warp) * L::round_chunks + lane_index() % 4 * L::chunks;
+        int inputs_at[Eights];
+#pragma unroll
+        for (int n = 0; n < Eights; n++)
+            inputs_at[n] =
+                L::input_at(sums.p, item, lesser(line_of(n), sums.count - 1), first_chunk);
+#pragma unroll(Unusual || Eights > 2 ? 1 : lane_packs)
+        for (int pack = 0; pack < lane_packs; pack++) {
+            if (Format::width == 4 && pack > 0 && bytes_left <= 64 * pack)
+                break;
+            Pack<T> packs[lane_lines];
+#pragma unroll
+            for (int j = 0; j < lane_lines; j++)
+                packs[j] = *place.pack<T>(stage, pack, j);
+            codec.take(pack, packs);
+#pragma unroll
+            for (int chunk = 0; chunk < L::chunks; chunk++) {
+                uint32_t pairs[lane_lines][4];
+#pragma unroll
+                for (int j = 0; j < lane_lines; j++)
+                    codec.template weights<Unusual>(packs[j], j, chunk, pairs[j]);
+                const int further = 16 * (4 * L::chunks * pack + chunk);
+#pragma unroll
+                for (int n = 0; n < Eights; n++) {
+                    const char *inputs =
+                        stage + (inputs_at[n] ^ further % 128) + further / 128 * 128;
+                    add_chunk(pairs, *reinterpret_cast<const Pack<T> *>(inputs),
+                              OwnCodec::scales_sums ? parts[n] : sums.at[n]);
+                }
+            }
+        }
+        if constexpr (OwnCodec::scales_sums) {
+#pragma unroll
+            for (int j = 0; j < lane_lines; j++) {
+                const float scale = codec.scale(j);
+#pragma unroll
+                for (int i = 0; i < 2 * Eights; i++)
+                    sum_of(sums.at[i / 2], j, i % 2) += scale * sum_of(parts[i / 2], j, i % 2);
+            }
+        }
+    }
+
+    __device__ static void add_chunk(const uint32_t (&pairs)[lane_lines][4], const Pack<T> inputs,
+                                     EightRows &to)
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i += 2) {
+            const uint32_t b[2] = {OwnCodec::inputs(inputs, i), OwnCodec::inputs(inputs, i + 1)};
+            add_terms<Isa, T>(to, pairs, i, b);
+        }
+    }
+};
+
+} // namespace moe::sm80::stream::packs
+#endif

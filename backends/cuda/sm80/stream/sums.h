@@ -1,0 +1,120 @@
+/* A warp's sums of an item. At its end the warps of a strip add theirs up, in the stage that they
+ * have just used. */
+#ifndef MOE_CUDA_SM80_STREAM_SUMS_H
+#define MOE_CUDA_SM80_STREAM_SUMS_H
+
+#include "backends/cuda/sm80/stream/share.h"
+#include "backends/gpu/gemm/row_epilogue.h"
+
+namespace moe::sm80::stream
+{
+
+/* Eight rows of a strip: by sixteen lines, and as the instruction has them. */
+using EightRows = float[2][4];
+
+/* Adds sixteen terms to each sum. They are pairs i and i + 1 of each line. */
+template <typename Isa, typename T, int Pairs>
+__device__ inline void add_terms(EightRows &to, const uint32_t (&pairs)[lane_lines][Pairs], int i,
+                                 const uint32_t *inputs)
+{
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const uint32_t a[4] = {pairs[2 * half][i], pairs[2 * half + 1][i], pairs[2 * half][i + 1],
+                               pairs[2 * half + 1][i + 1]};
+        Isa::template mma<T>(to[half], a, inputs);
+    }
+}
+
+/* One of a lane's two sums of its line j. */
+__device__ inline float &sum_of(EightRows &sums, int j, int row)
+{
+    return sums[j / 2][j % 2 * 2 + row];
+}
+
+template <int Value>
+struct Constant {
+    static constexpr int value = Value;
+};
+
+template <typename Isa, typename T>
+struct Sums {
+    const Params<T> &p;
+    const Item &item;
+    const int count = item.count;
+    EightRows at[most_rows / 8] = {};
+
+    /* Tells `body` how many eights of rows there are, as a constant. */
+    template <typename Body>
+    __device__ void with_eights(Body body) const
+    {
+        if (count <= 8)
+            body(Constant<1>{});
+        else if (count <= 16)
+            body(Constant<2>{});
+        else if (count <= 24)
+            body(Constant<3>{});
+        else
+            body(Constant<4>{});
+    }
+
+    /* Every thread of the block calls this. Each warp has `part_bytes` of the stage. */
+    __device__ void finish(char *stage, const RowList<float, most_rows> &list, int own_warp,
+                           int part_bytes) const
+    {
+        const int deep = 1 << item.deep_log2;
+        const int own_strip = item.strip_of(own_warp), own_round = item.round_of(own_warp);
+        const auto staged_by = [&](int round) {
+            return reinterpret_cast<float *>(stage +
+                                             (round * item.across() + own_strip) * part_bytes);
+        };
+        Isa::sync_warp();
+        stage_sums(staged_by(own_round));
+        const int each = (count + deep - 1) >> item.deep_log2;
+        const int first = own_round * each;
+        const int end = own_strip < item.strips ? lesser(first + each, count) : 0;
+        if (deep > 1) {
+            __syncthreads();
+#pragma unroll 1
+            for (int i = first * staged_stride + lane_index(); i < end * staged_stride;
+                 i += staged_stride) {
+                float sum = staged_by(0)[i];
+#pragma unroll 1
+                for (int round = 1; round < deep; round++)
+                    sum += staged_by(round)[i];
+                staged_by(0)[i] = sum;
+            }
+        }
+        Isa::sync_warp();
+        const RowTile<most_rows, strip_lines> tile = {list.expert, count,
+                                                      item.first_strip + own_strip};
+        if (first < end)
+            RowEpilogue<T, Gate, most_rows, strip_lines, 32, true>{p,
+                                                                   tile,
+                                                                   list,
+                                                                   staged_by(0) +
+                                                                       first * staged_stride,
+                                                                   staged_stride,
+                                                                   first,
+                                                                   end,
+                                                                   unsigned(lane_index())}
+                .finish_forward();
+        if (deep > 1)
+            __syncthreads();
+        Isa::sync_warp();
+    }
+
+  private:
+    __device__ void stage_sums(float *staged) const
+    {
+        float *own = staged + lane_index() % 4 * 2 * staged_stride + lane_index() / 4;
+#pragma unroll
+        for (int n = 0; n < most_rows / 8 && 8 * n < count; n++) {
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                own[(8 * n + i % 2) * staged_stride + i / 2 * 8] = at[n][i / 4][i % 4];
+        }
+    }
+};
+
+} // namespace moe::sm80::stream
+#endif
