@@ -14,6 +14,11 @@
     {{"stream-" name "-one", BF16, NORMAL, PACKED, .dense = true}, {1, h, i, 3, 2}, UNIFORM, FORWARD_ONLY, {{ROWS, BIAS, __VA_ARGS__}, GPT_OSS_ACTIVATION}}, \
     {{"stream-" name "-rows", HALVES, NORMAL, PACKED, .dense = true}, {43, h, i, 3, 2}, HOT, FORWARD_ONLY, {{__VA_ARGS__}, .two_tensors = true}}
 
+/* Hopper's tiles, forward and back. Their int4 kernels take scales of the activations' type. */
+#define TILED(name, types, ...) \
+    {{"tiles-" name, types, NORMAL, PACKED, .dense = true}, {300, 352, 160, 4, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, __VA_ARGS__}}}, \
+    {{"tiles-" name "-two-tensors", types, NORMAL, PACKED, .dense = true}, {200, 288, 96, 3, 2}, HOT, 0, {{__VA_ARGS__, .rank = 8}, .two_tensors = true}}
+
 static const experts_case in_experts[] = {
     STREAMED("nvfp4", 832, 64, FORMAT(NVFP4)),
     STREAMED("uint4", 800, 96, FORMAT(UINT4)),
@@ -27,6 +32,13 @@ static const experts_case in_experts[] = {
     STREAMED("q8_0", 416, 96, FORMAT(Q8_0)),
     STREAMED("q4_k", 768, 256, FORMAT(Q4_K)),
     STREAMED("q6_k", 768, 256, FORMAT(Q6_K)),
+
+    TILED("nvfp4", HALVES, FORMAT(NVFP4)),
+    TILED("uint4", BF16, FORMAT(UINT4), .block = {1, 32}),
+    TILED("uint4-zeros", F16, FORMAT(UINT4), .scales = MOE_F16, .zero_points = true),
+    TILED("mxfp8", HALVES, FORMAT(FP8), .scales = MOE_E8M0, .block = {1, 32}),
+    TILED("fp8-channels", BF16, FORMAT(FP8), .scales = MOE_BF16, CHANNELS),
+    TILED("fp8-blocks", F16, FORMAT(FP8), .block = {24, 96}),
 };
 
 typedef struct value_case {

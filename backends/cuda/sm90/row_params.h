@@ -4,6 +4,7 @@
 
 #include "backends/cuda/sm90/source.h"
 #include "backends/gpu/gemm/gate.h"
+#include "backends/gpu/quant/formats.h"
 
 namespace moe::sm90
 {
@@ -80,6 +81,10 @@ struct RowParams {
     Vectors<uint16_t> z;
     Vectors<uint16_t> scaled_a;
     float *scale_parts; /* [halves of tiles][rows] */
+
+    const void *zero_points[2]; /* these three complete `scales` */
+    TensorScale tensor_scales[2];
+    moe_dtype scale_dtype;
 };
 
 /* A tile with no expert is the last, and has one empty step. */

@@ -1,5 +1,6 @@
 #include "backends/cuda/sm90/row_setup.h"
 
+#include "backends/common/formats/traits.h"
 #include "backends/cuda/sm90/claims.h"
 #include "backends/gpu/gemm/row_tile.h"
 
@@ -8,20 +9,21 @@ namespace moe::sm90
 namespace
 {
 
-/* How many of a weight's elements the copy engine takes for one. */
+/* How many of a weight's elements the copy engine takes for one. The only bytes that come here are
+ * int4. */
 int packing_of(const moe_tensor &weight)
 {
-    return weight.dtype == MOE_E2M1 ? 2 : 1;
+    return weight.dtype == MOE_E2M1 || weight.dtype == MOE_U8 ? 2 : 1;
 }
 
-/* MXFP4 as bytes, and any other weight as it is. */
+/* Codes of four bits as bytes, and any other weight as it is. */
 moe_tensor as_copied(moe_tensor weight)
 {
     if (packing_of(weight) == 2) {
-        weight.dtype = MOE_E4M3;
         weight.shape[2] /= 2;
-        weight.stride[0] /= 2;
-        weight.stride[1] /= 2;
+        weight.stride[0] = moe_stride_bytes(&weight, 0);
+        weight.stride[1] = moe_stride_bytes(&weight, 1);
+        weight.dtype = MOE_E4M3;
     }
     return weight;
 }
@@ -85,7 +87,11 @@ moe_status set_operands(moe_launch *launch, const moe_row_gemm_desc &desc, RowPa
         const moe_tensor weight =
             has_halves(desc) ? half_of(as_copied(desc.weight), i) : weights[i];
         p->bias[i] = has_halves(desc) ? half_of(desc.bias, i) : biases[i];
-        const moe_tensor &scales = (i && !has_halves(desc) ? desc.scaling2 : desc.scaling).scales;
+        const bool is_second = i && !has_halves(desc);
+        const moe_tensor &scales = (is_second ? desc.scaling2 : desc.scaling).scales;
+        const moe_encoding &rest = is_second ? desc.encoding2 : desc.encoding;
+        p->zero_points[i] = data_of(rest.zero_points);
+        p->tensor_scales[i] = rest.tensor_scale;
         p->scales[i] = {data_of(scales),
                         {scales.stride[0], scales.stride[1], scales.stride[2]},
                         has_halves(desc) ? i * int(weight.shape[1]) : 0};
@@ -167,6 +173,7 @@ moe_status run_rows(moe_launch *launch, const moe_row_gemm_desc &desc, RowKernel
     p.spacing = lesser(p.steps, 4 * slices) * whole_step / slices;
     p.block_out = Divisor(greater(desc.scaling.block_out, 1));
     p.block_in = Divisor(greater(desc.scaling.block_in, 1));
+    p.scale_dtype = desc.scaling.scales.dtype;
     p.out_at = desc.out_at;
     p.scale = desc.scale;
     p.a_scale = data_of<float>(desc.a_scale);

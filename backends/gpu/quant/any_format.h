@@ -7,6 +7,7 @@
 #include <math.h>
 
 #include "backends/gpu/quant/formats.h"
+#include "backends/gpu/support/divisor.h"
 
 #define MOE_DECODER __device__ inline __attribute__((always_inline))
 #define MOE_GLOBAL
@@ -85,7 +86,7 @@ struct QuantChunk<AnyFormat> {
 template <>
 struct QuantLine<AnyFormat> : moe_line {
     moe_format format;
-    unsigned block_in;
+    Divisor block_in;
 };
 
 template <>
@@ -112,20 +113,20 @@ struct QuantWeight<AnyFormat> {
     Bytes codes, scales, zero_points, tensor_scale;
     moe_format format;
     moe_dtype scale_dtype;
-    unsigned block_out, block_in;
+    Divisor block_out, block_in;
 
     QuantWeight() = default;
     QuantWeight(const moe_tensor &weight, const moe_scaling &scaling, const moe_encoding &encoding)
         : codes(weight), scales(scaling.scales), zero_points(encoding.zero_points),
           tensor_scale(encoding.tensor_scale), format(encoding.format),
-          scale_dtype(scaling.scales.dtype), block_out(unsigned(scaling.block_out)),
-          block_in(unsigned(scaling.block_in))
+          scale_dtype(scaling.scales.dtype), block_out(greater(scaling.block_out, 1)),
+          block_in(greater(scaling.block_in, 1))
     {
     }
 
     __device__ QuantLine<AnyFormat> line(int expert, unsigned output) const
     {
-        const unsigned block = output / block_out;
+        const unsigned block = block_out.divide(output);
         return {{codes.at(expert, output), scales.at(expert, block), zero_points.at(expert, block),
                  scales.stride[2], zero_points.stride[2], scale_dtype,
                  tensor_scale.data ? moe_scale_value(tensor_scale.at(expert, 0), MOE_F32) : 1},
@@ -154,7 +155,7 @@ struct QuantWeight<AnyFormat> {
     __device__ static QuantChunk<AnyFormat> fetch(const QuantLine<AnyFormat> &from, unsigned column,
                                                   int count)
     {
-        const unsigned block = column / from.block_in;
+        const unsigned block = from.block_in.divide(column);
         const float scale = moe_line_scale(from, block);
         const int zero = moe_line_zero(from, block);
         Chunk<float> values = {};

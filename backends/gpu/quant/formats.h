@@ -18,8 +18,10 @@ struct Mxfp4 {
     }
 };
 
+/* A 16-bit type holds every code times every scale, over 2^excess_log2. So a kernel can multiply
+ * those without rounding, and leave that power and the tensor's scale to the sums. */
 struct Nvfp4 {
-    static constexpr int width = 4, exponent = MOE_E2M1_EXPONENT;
+    static constexpr int width = 4, exponent = MOE_E2M1_EXPONENT, excess_log2 = 8;
 };
 
 struct Uint4 {
@@ -36,6 +38,15 @@ struct Fp8 {
     }
 };
 
+/* An fp32, 16-bit or E8M0 scale from a word's low bits, with no branch. */
+template <bool MayBeE8m0>
+__device__ inline float scale_in_word(uint32_t bits, moe_dtype dtype)
+{
+    const float wide = bit_cast<float>(bits << (dtype == MOE_BF16 ? 16 : 0));
+    const float value = dtype == MOE_F16 ? widen_low<f16>(bits) : wide;
+    return MayBeE8m0 && dtype == MOE_E8M0 ? Mxfp4::value_of(bits & 255) : value;
+}
+
 /* NVFP4's further scale, for each expert. */
 struct TensorScale {
     const float *data;
@@ -44,6 +55,11 @@ struct TensorScale {
     TensorScale() = default;
     TensorScale(const moe_tensor &tensor) : data(data_of<float>(tensor)), stride(tensor.stride[0])
     {
+    }
+
+    __device__ float of(int expert) const
+    {
+        return data[expert * stride];
     }
 };
 

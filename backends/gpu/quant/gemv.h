@@ -61,6 +61,24 @@ inline bool quant_tiles_can_run(const moe_row_gemm_desc &desc)
             desc.scaling2.scales.stride[2] == desc.scaling.scales.stride[2]);
 }
 
+/* Whether `test` holds for each weight that there is, with its scaling and its encoding. */
+template <typename Test>
+bool every_weight(const moe_row_gemm_desc &desc, Test test)
+{
+    return test(desc.weight, desc.scaling, desc.encoding) &&
+           (!present(desc.weight2) || test(desc.weight2, desc.scaling2, desc.encoding2));
+}
+
+inline bool scales_start_on_words(const moe_row_gemm_desc &desc)
+{
+    return every_weight(desc, [](auto &&, const moe_scaling &scaling, const moe_encoding &rest) {
+        return (reinterpret_cast<uintptr_t>(data_of(scaling.scales)) |
+                reinterpret_cast<uintptr_t>(data_of(rest.zero_points))) %
+                   4 ==
+               0;
+    });
+}
+
 inline moe_format format_of(const moe_row_gemm_desc &desc)
 {
     return moe_encoding_of(&desc.head, &desc.weight, &desc.encoding)->format;

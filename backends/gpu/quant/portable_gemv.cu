@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(threads) quant_back_kernel(const Params<Format
     Chunk<float> sums = {};
     if (row < tile.count && left > 0) {
         const T *in = p.in[list.in[row]];
-#pragma unroll 4
+#pragma unroll(is_same <Format, AnyFormat> ? 1 : 4)
         for (int k = 0; k < p.depth; k++) {
             const QuantLine<Format> line = p.quant[0].line(tile.expert, k);
             sums.add(p.quant[0].fetch(line, column, left).widened().times(widen(in[k])));
@@ -119,9 +119,7 @@ moe_status launch_tiles(moe_launch *launch, const moe_row_gemm_desc &desc)
         return with_16_bit_type(desc.in.dtype, [&](auto type) {
             using Format = decltype(format);
             using T = decltype(type);
-            auto kernel = quant_kernel<Format, T>;
-            if constexpr (!is_same<Format, AnyFormat>) /* no port takes those on the way back */
-                kernel = back ? quant_back_kernel<Format, T> : kernel;
+            const auto kernel = back ? quant_back_kernel<Format, T> : quant_kernel<Format, T>;
             return run_row_gemm(launch, desc, kernel,
                                 Params<Format, T>(launch, desc, back ? back_columns : columns),
                                 threads, 0);

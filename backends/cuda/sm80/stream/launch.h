@@ -28,14 +28,6 @@ inline int64_t line_bytes_of(const moe_row_gemm_desc &desc)
     return depth_of(desc) / format.values * format.bytes;
 }
 
-/* Whether `test` holds for each weight that there is, with its scaling and its encoding. */
-template <typename Test>
-bool every_weight(const moe_row_gemm_desc &desc, Test test)
-{
-    return test(desc.weight, desc.scaling, desc.encoding) &&
-           (!present(desc.weight2) || test(desc.weight2, desc.scaling2, desc.encoding2));
-}
-
 /* Whether every line starts and ends on a multiple of so many bytes, and the last on a pack. */
 inline bool lines_lie_on(const moe_row_gemm_desc &desc, int bytes)
 {
@@ -45,16 +37,6 @@ inline bool lines_lie_on(const moe_row_gemm_desc &desc, int bytes)
         const int64_t end = (weight.shape[0] - 1) * experts + (weight.shape[1] - 1) * lines + line;
         return weight.stride[2] == 1 && (line | experts | lines) % bytes == 0 && end % 16 == 0 &&
                weight.stride[1] < longest;
-    });
-}
-
-inline bool scales_start_on_words(const moe_row_gemm_desc &desc)
-{
-    return every_weight(desc, [](auto &&, const moe_scaling &scaling, const moe_encoding &rest) {
-        return (reinterpret_cast<uintptr_t>(data_of(scaling.scales)) |
-                reinterpret_cast<uintptr_t>(data_of(rest.zero_points))) %
-                   4 ==
-               0;
     });
 }
 

@@ -123,13 +123,10 @@ struct Planar {
     }
 
   private:
-    /* With no branch. What is read beyond a narrow scale is in its word. */
     __device__ static float value_of(const char *line, unsigned at, moe_dtype dtype)
     {
-        const uint32_t bits = *reinterpret_cast<const uint32_t *>(line + (at & ~3u)) >> at % 4 * 8;
-        const float wide = bit_cast<float>(bits << (dtype == MOE_BF16 ? 16 : 0));
-        const float value = dtype == MOE_F16 ? widen_low<f16>(bits) : wide;
-        return is_fp8 && dtype == MOE_E8M0 ? Mxfp4::value_of(bits & 255) : value;
+        return scale_in_word<is_fp8>(
+            *reinterpret_cast<const uint32_t *>(line + (at & ~3u)) >> at % 4 * 8, dtype);
     }
 
     template <typename Isa, typename T, typename Round>

@@ -5,8 +5,8 @@
 #ifndef MOE_CUDA_SM80_STREAM_GROUPS_PRODUCT_H
 #define MOE_CUDA_SM80_STREAM_GROUPS_PRODUCT_H
 
+#include "backends/cuda/sm80/code_pairs.h"
 #include "backends/cuda/sm80/stream/groups/loader.h"
-#include "backends/cuda/sm80/stream/pairs.h"
 #include "backends/cuda/sm80/stream/sums.h"
 
 namespace moe::sm80::stream::groups

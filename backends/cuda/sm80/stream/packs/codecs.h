@@ -7,7 +7,7 @@
 #ifndef MOE_CUDA_SM80_STREAM_PACKS_CODECS_H
 #define MOE_CUDA_SM80_STREAM_PACKS_CODECS_H
 
-#include "backends/cuda/sm80/stream/pairs.h"
+#include "backends/cuda/sm80/code_pairs.h"
 #include "backends/cuda/sm80/stream/params.h"
 
 namespace moe::sm80::stream::packs
@@ -197,13 +197,12 @@ struct Codec<Isa, Mxfp4, T> {
     }
 };
 
-/* Half of a pack has a scale of its own. T holds every code times every scale, over `excess`; the
- * sums make that good, with the tensor's scale. A lane reads its scales where their line's lane had
- * them copied. */
+/* Half of a pack has a scale of its own. A lane reads its scales where their line's lane had them
+ * copied. */
 template <typename Isa, typename T>
 struct Codec<Isa, Nvfp4, T> {
     static constexpr bool scales_sums = false;
-    static constexpr int excess_log2 = 8, words = 2 * lane_packs;
+    static constexpr int words = 2 * lane_packs;
 
     const uint32_t *own_words;
     uint32_t scales[lane_lines] = {}; /* two codes each */
@@ -245,7 +244,7 @@ struct Codec<Isa, Nvfp4, T> {
     {
         const uint32_t two = Isa::template multiply_pairs<T>(
             e4m3_pair<Isa, T>(scales[j], 0),
-            power_of_two_pair<T>(shortfall<Nvfp4, T> - excess_log2));
+            power_of_two_pair<T>(shortfall<Nvfp4, T> - Nvfp4::excess_log2));
         const bool is_nan = Unusual && e4m3_nans(scales[j]) >> chunk / 2 * 8 & 0x80;
         const uint32_t scale = is_nan ? ~0u : Isa::join_halves(two, two, chunk / 2);
         e2m1_pairs<Isa, T>(pack.words[chunk], pairs);

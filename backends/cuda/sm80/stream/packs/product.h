@@ -17,17 +17,15 @@ struct Product {
     using OwnCodec = Codec<Isa, Format, T>;
     const Place &place;
     Sums<Isa, T> sums;
-    float tensor_scale = 1; /* of the half that the lane's own line is in */
+    float factor = 1; /* of the sums, in the half that the lane's own line is in */
 
     __device__ Product(const Loader &loader, const Share &share, const Item &item)
         : place(loader.place), sums{loader.p, item}
     {
         if constexpr (is_same<Format, Nvfp4>) {
-            const auto load = [&](const TensorScale &from) {
-                return from.data[share.lists[item.tile].expert * from.stride];
-            };
+            const int expert = share.lists[item.tile].expert;
             const TensorScale *both = sums.p.tensor_scales;
-            tensor_scale = lane_index() < 16 ? load(both[0]) : load(both[1]);
+            factor = lane_index() < 16 ? both[0].of(expert) : both[1].of(expert);
         }
     }
 
@@ -49,8 +47,7 @@ struct Product {
         if constexpr (is_same<Format, Nvfp4>) {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const float scale =
-                    port::shuffle(tensor_scale, 16 * half) * (1 << OwnCodec::excess_log2);
+                const float scale = port::shuffle(factor, 16 * half) * (1 << Nvfp4::excess_log2);
 #pragma unroll
                 for (int i = 0; i < most_rows / 2; i++)
                     sums.at[i / 4][half][i % 4] *= scale;

@@ -1,6 +1,6 @@
 /* Codes as pairs of a 16-bit type T, without rounding and in the fewest instructions. */
-#ifndef MOE_CUDA_SM80_STREAM_PAIRS_H
-#define MOE_CUDA_SM80_STREAM_PAIRS_H
+#ifndef MOE_CUDA_SM80_CODE_PAIRS_H
+#define MOE_CUDA_SM80_CODE_PAIRS_H
 
 #include "backends/gpu/quant/formats.h"
 #include "backends/gpu/support/warp.h"
