@@ -11,7 +11,7 @@ import transformers
 
 import libmoe
 
-from . import experts, layer, offload, quantised, routing, serving, sharing
+from . import experts, formats, layer, offload, quantised, routing, serving, sharing
 from .report import draw_chart, markdown
 from .timing import Row
 from .workload import MODELS
@@ -28,6 +28,7 @@ TABLES = {
     "serve": (serving.serve, SERVED),
     "nearby": (serving.nearby, SERVED),
     "quantised": (quantised.quantised, TWO_MODELS),
+    "formats": (formats.formats, SERVED),
     "train": (experts.train, TRAINED),
     "forward": (experts.forward, TRAINED),
     "memory": (experts.memory, TRAINED),
