@@ -1,4 +1,4 @@
-"""Runs a function on several ranks of this machine, over gloo on the loopback interface."""
+"""Runs a function on several ranks of this machine, which meet on the loopback interface."""
 
 import datetime
 import os
@@ -10,6 +10,10 @@ import torch.distributed as dist
 
 # Forking from one server that has imported these saves each rank several seconds.
 torch.multiprocessing.get_context("forkserver").set_forkserver_preload(["torch", "libmoe"])
+
+
+def best_backend():
+    return "nccl" if torch.cuda.is_available() else "gloo"
 
 
 def own_device():

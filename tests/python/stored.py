@@ -1,5 +1,6 @@
 """Writes tiny checkpoints as models are published, each beside its unquantised twin."""
 
+import contextlib
 import copy
 import json
 import re
@@ -7,6 +8,7 @@ import shutil
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -15,6 +17,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import libmoe
 import tiny
+from libmoe._transformers import experts as forwards
 
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 UE8M0 = {**FP8, "scale_fmt": "ue8m0"}
@@ -107,6 +110,19 @@ def write(folder, model, experts=None, attention=None, config=None, **saving):
     with torch.no_grad():
         want = eager(tokens, use_cache=False)[0]
     return Checkpoint(packed, tensors, settings, type(model), tokens, want)
+
+
+@contextlib.contextmanager
+def narrow_experts(device):
+    """A GPU takes codes only beside 16-bit activations, so there the experts of an fp32 model run
+    in fp16. Routers do not, and so choose as they would. Gives a bound for a one-layer model."""
+    if device.type == "cpu":
+        yield 1e-4
+        return
+    with mock.patch.object(
+        forwards, "_run", torch.autocast(device.type, torch.half)(forwards._run)
+    ):
+        yield 1e-2
 
 
 def is_packed(model):

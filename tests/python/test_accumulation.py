@@ -133,7 +133,7 @@ def test_under_trainer(tmp_path, fused, family):
 def micro_batches(wrap, is_fused, syncs_each):
     libmoe.set_fused_accumulation(is_fused)
     torch.manual_seed(0)
-    block = libmoe.MoE(H, WIDTH, E, 2)
+    block = libmoe.MoE(H, WIDTH, E, 2).to(device := ranks.own_device())
     model = wrap(block)
     torch.manual_seed(dist.get_rank())
     for index in range(3):
@@ -142,7 +142,7 @@ def micro_batches(wrap, is_fused, syncs_each):
             model.set_requires_gradient_sync(syncs)
         else:
             model.require_backward_grad_sync = syncs  # what no_sync() sets
-        model(torch.randn(10, H)).square().sum().backward()
+        model(torch.randn(10, H, device=device)).square().sum().backward()
     return [p.grad.to_local() if wrap is fully_shard else p.grad for p in block.parameters()]
 
 
@@ -162,4 +162,4 @@ def on_each_rank():
 
 
 def test_under_ddp_and_fsdp2():
-    ranks.run(on_each_rank, 2)
+    ranks.run(on_each_rank, 2, ranks.best_backend())

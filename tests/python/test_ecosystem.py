@@ -172,18 +172,20 @@ def test_compiled_experts_stay_fused(family):
 
 
 def sharded_step():
-    mesh, results = init_device_mesh("cpu", (2,)), []
+    device, results = ranks.own_device(), []
+    mesh = init_device_mesh(device.type, (2,))
     for model in pair():
+        model.to(device)
         fully_shard(model.model.layers[0].mlp.experts, mesh=mesh)
         fully_shard(model.model.layers[0].mlp.gate, mesh=mesh)
         for module in (*model.model.layers, model):
             fully_shard(module, mesh=mesh)
         torch.manual_seed(mesh.get_rank())
-        step(model, tiny.tokens())
+        step(model, tiny.tokens(device=device))
         results.append({name: grad.full_tensor() for name, grad in tiny.gradients(model).items()})
     tiny.assert_same_tensors(*results)
 
-    tensors = reference.make_experts("cpu")
+    tensors = reference.make_experts(device)
     for name in ("x", "down"):
         distributed = distribute_tensor(tensors[name].detach(), mesh, [Replicate()])
         with pytest.raises(TypeError, match=f"{name}.*DTensor"):
@@ -191,4 +193,4 @@ def sharded_step():
 
 
 def test_fsdp2_on_two_ranks():
-    ranks.run(sharded_step, 2)
+    ranks.run(sharded_step, 2, ranks.best_backend())

@@ -288,7 +288,7 @@ def compiled():
 
 
 def test_compiled():
-    ranks.run(compiled, 2)
+    ranks.run(compiled, 2, ranks.best_backend())
 
 
 def run_page():

@@ -1,7 +1,10 @@
 """Packed experts under transformers' parallelism, on two ranks, beside one process."""
 
 import functools
+import importlib.util
+import math
 import os
+from unittest import mock
 
 import peft
 import pytest
@@ -16,7 +19,7 @@ import tiny
 from libmoe._transformers.checkpoints.packing import Packed
 from manual import run_examples
 from published import KINDS
-from stored import FP8, fp8, is_packed, mxfp4, write
+from stored import FP8, fp8, mxfp4, narrow_experts, write
 
 HAS_EP_SIZE = hasattr(DistributedConfig, "ep_size")
 EXPERTS = "model.layers.*.mlp.experts"
@@ -34,7 +37,8 @@ def load(source, mode=None):
     folder, options = source
     if mode:
         options = {**options, "distributed_config": DistributedConfig(**MODES[mode])}
-    return libmoe.from_pretrained(folder, dtype=torch.float32, **options)
+    model = libmoe.from_pretrained(folder, dtype=torch.float32, **options)
+    return model if mode or "distributed_config" in options else model.to(ranks.own_device())
 
 
 def with_adapters(model, seed=0):
@@ -47,7 +51,8 @@ def with_adapters(model, seed=0):
 
 
 def step(model, tokens, own=slice(None)):
-    output = model(tokens[own], labels=tokens[own], use_cache=False)
+    tokens = tokens[own].to(ranks.own_device())
+    output = model(tokens, labels=tokens, use_cache=False)
     output.loss.backward()
     whole = {n: getattr(g, "full_tensor", g.clone)() for n, g in tiny.gradients(model).items()}
     return output.logits, whole
@@ -57,8 +62,9 @@ def assert_same_step(model, one, has_own_batch):
     torch.manual_seed(1)
     tokens, rank = tiny.tokens(), dist.get_rank()
     own = slice(rank, rank + 1) if has_own_batch else slice(None)
-    (got, gradients), (want, whole) = step(model, tokens, own), step(one, tokens)
-    tiny.assert_same_tensors({"logits": got, **gradients}, {"logits": want[own], **whole})
+    with narrow_experts(ranks.own_device()) as bound:
+        (got, gradients), (want, whole) = step(model, tokens, own), step(one, tokens)
+    tiny.assert_same_tensors({"logits": got, **gradients}, {"logits": want[own], **whole}, bound)
 
 
 def held_bytes(model):
@@ -66,11 +72,28 @@ def held_bytes(model):
     return sum(getattr(p, "to_local", p.detach)().nbytes for p in planes)
 
 
-def check(source, mode, reads):
-    reads.clear()
-    model = load(source, mode)
-    assert len(reads) == sum(is_packed(model)) * (4 if mode == "tp" else 2)  # of four experts
-    one = load(source)
+def load_and_count(source, mode):
+    """Also gives the number of the experts' values that were read."""
+    counts, sources, expert = [], Packed._sources, Packed._expert
+
+    def counting(packed, *where):
+        pieces, order = sources(packed, *where)
+        counts.append(sum(math.prod(matrix.shape) for matrix, _ in pieces))
+        return pieces, order
+
+    def unless_outlining(packed, rows, device, *share):
+        result = expert(packed, rows, device, *share)
+        counts[-1] *= device != "meta"
+        return result
+
+    with mock.patch.multiple(Packed, _sources=counting, _expert=unless_outlining):
+        return load(source, mode), sum(counts)
+
+
+def check(source, mode, share):
+    (model, read), one = load_and_count(source, mode), load(source)
+    packed = [p for p in one.parameters() if p.numel() == 0]
+    assert read == share * sum(math.prod(p.shape) for p in packed)
     assert held_bytes(model) < 0.6 * held_bytes(one)  # some scales are on both ranks
     assert_same_step(model, one, "fsdp" in mode)
     model.zero_grad(), one.zero_grad()
@@ -78,9 +101,10 @@ def check(source, mode, reads):
 
 
 def check_the_rest(source, narrow):
-    page = run_examples(
-        "sharding.md", folder=source[0], adapter_folder=narrow / f"{dist.get_rank()}"
-    )
+    with narrow_experts(ranks.own_device()):
+        page = run_examples(
+            "sharding.md", folder=source[0], adapter_folder=narrow / f"{dist.get_rank()}"
+        )
     model, folder = page.model, page.adapter_folder
     model.zero_grad()
     one = peft.PeftModel.from_pretrained(load(source), folder, is_trainable=True)
@@ -102,54 +126,66 @@ def check_the_rest(source, narrow):
     assert_same_step(model, one, True)
 
 
+def as_torchrun_would():
+    rank, device = dist.get_rank(), ranks.own_device()
+    local = rank if device.type == "cpu" else device.index
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(local), WORLD_SIZE=str(dist.get_world_size()))
+
+
 def on_each_rank(cases, narrow):
-    os.environ.update(RANK=str(dist.get_rank()), LOCAL_RANK=str(dist.get_rank()), WORLD_SIZE="2")
-    reads, read = [], Packed._expert
-
-    def counted(packed, rows, device):
-        reads.extend([device] * (device != "meta"))
-        return read(packed, rows, device)
-
-    Packed._expert = counted
+    as_torchrun_would()
     for name, source, mode in cases:
         try:
-            check(source, mode, reads)
+            check(source, mode, READ_UNDER_TP.get(name, 0.5) if mode == "tp" else 0.5)
         except Exception as error:
             raise AssertionError(f"{name} under {mode}") from error
     check_the_rest(cases[0][1], narrow)
 
 
 def source_of(name, folder):
-    sizes = {"moe_intermediate_size": 128, "num_experts": 4, "num_hidden_layers": 1}
-    model = tiny.causal_model(**sizes)
+    width = 256 if name == "to-fp8" else 128
+    model = tiny.causal_model(moe_intermediate_size=width, num_experts=4, num_hidden_layers=1)
     if name == "gpt_oss":
-        model = tiny.causal_model(name, intermediate_size=96, num_local_experts=4)
-        kind = mxfp4, None, {"quant_method": "mxfp4"}
-    elif name == "fp8":
+        sizes = {"intermediate_size": 96, "num_local_experts": 4, "num_hidden_layers": 1}
+        model, kind = tiny.causal_model(name, **sizes), (mxfp4, None, {"quant_method": "mxfp4"})
+    elif name in ("fp8", "fp8-to-int4", "stacked-fp8"):
         kind = fp8((64, 64)), fp8((64, 64)), {**FP8, "weight_block_size": [64, 64]}
     else:
         encode, config = KINDS[name]() if name in KINDS else (None, None)
         kind = encode, encode, config
-    (checkpoint := write(folder / name, model, *kind)).load()
-    return checkpoint.folder, {"quantize": "int4"} if name == "quantize" else {}
+    form = {"save_original_format": not name.startswith("stacked")}
+    (checkpoint := write(folder / name, model, *kind, **form)).load()
+    return checkpoint.folder, {"quantize": name.rpartition("-")[2]} if "to-" in name else {}
 
 
-SOME = {"nvfp4": MODES, "mxfp4": ["tp"], "fp8": ["tp"], "quantize": ["ep"], "plain": ["tp"]}
-ALL = dict.fromkeys([*SOME, "kimi", "fp8-tensor", "int8-zeros", "awq", "modelopt"], MODES)
+# "to-" is `quantize=`. NVFP4's tensor scale is made from a whole expert.
+READ_UNDER_TP = {"to-nvfp4": 1}
+TP = ["tp"]
+SOME = {"awq": MODES, "nvfp4": TP, "mxfp4": TP, "fp8": TP, "to-int4": ["ep", "tp"], "plain": TP}
+ALL = dict.fromkeys([*SOME, "kimi", "fp8-tensor", "int8-zeros", "modelopt", "gptq"], MODES)
+ALL |= dict.fromkeys(["int4-zeros", "int4-channel", "fp8-channel", "gptq-v2-8-bits"], TP)
+ALL |= dict.fromkeys(["to-nvfp4", "to-mxfp4", "to-fp8", "fp8-to-int4"], TP)
+ALL |= dict.fromkeys(["stacked-fp8", "stacked-to-mxfp4"], TP)
 WHOLE = {"gpt_oss": [mode for mode in MODES if mode != "tp"]}  # it has no plan for that
 
 
 @pytest.mark.parametrize("table", [SOME, pytest.param(ALL, marks=pytest.mark.large)], ids=len)
 def test_two_ranks_match_one_process(tmp_path, table):
+    if not importlib.util.find_spec("compressed_tensors"):
+        table = {n: m for n, m in table.items() if n not in KINDS or n.startswith(("awq", "gptq"))}
     sources = {name: source_of(name, tmp_path) for name in table | WHOLE}
     cases = [(n, sources[n], mode) for n, modes in (table | WHOLE).items() for mode in modes]
     tiny.causal_model(moe_intermediate_size=96).save_pretrained(tmp_path / "narrow")
-    ranks.run(functools.partial(on_each_rank, cases, tmp_path / "narrow"), 2)
+    ranks.run(functools.partial(on_each_rank, cases, tmp_path / "narrow"), 2, ranks.best_backend())
 
 
 def on_four_ranks(source):
-    rank = dist.get_rank()
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="4")
+    as_torchrun_would()
+    with narrow_experts(ranks.own_device()) as bound:
+        check_meshes(source, dist.get_rank(), bound)
+
+
+def check_meshes(source, rank, bound):
     torch.manual_seed(1)
     tokens = tiny.tokens(batch=4)
     want = step(with_adapters(load(source)), tokens)[1]
@@ -164,10 +200,12 @@ def on_four_ranks(source):
         model = load((source[0], {"distributed_config": DistributedConfig(**sizes)}))
         count = sizes.get("tp_size", 1)  # of the ranks with one batch, and so of its rows
         own = slice(rank - rank % count, rank - rank % count + count)
-        tiny.assert_same_tensors(step(with_adapters(model, rank), tokens, own)[1], want)
+        tiny.assert_same_tensors(step(with_adapters(model, rank), tokens, own)[1], want, bound)
 
 
 @pytest.mark.large
 @pytest.mark.skipif(not HAS_EP_SIZE, reason="needs a transformers that combines the modes")
 def test_adapters_on_meshes_of_two_dimensions(tmp_path):
-    ranks.run(functools.partial(on_four_ranks, source_of("nvfp4", tmp_path)), 4)
+    ranks.run(
+        functools.partial(on_four_ranks, source_of("nvfp4", tmp_path)), 4, ranks.best_backend()
+    )

@@ -131,7 +131,8 @@ def uneven_all_to_all(outputs, inputs, group):
 
 
 def on_two_ranks():
-    dist.all_to_all = uneven_all_to_all
+    if dist.get_backend() == "gloo":
+        dist.all_to_all = uneven_all_to_all
     device = ranks.own_device()
     mesh = init_device_mesh(device.type, (2,), mesh_dim_names=("ep",))
     set_spmd_meshes(dense_mesh=mesh, sparse_mesh=mesh, dense_sp_enabled=False)
@@ -146,4 +147,4 @@ def on_two_ranks():
 
 
 def test_fifty_steps_with_expert_parallelism():
-    ranks.run(on_two_ranks, 2)
+    ranks.run(on_two_ranks, 2, ranks.best_backend())

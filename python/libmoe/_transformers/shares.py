@@ -7,6 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+# The mesh's dimensions over which FSDP gathers a parameter before it is used.
+GATHERED = ("fsdp", "efsdp", "dp_replicate")
+
 
 def is_sharded(tensor: Any) -> bool:
     return hasattr(tensor, "placements")

@@ -15,6 +15,7 @@ from .stored import (
     MX_BLOCK,
     WHOLE,
     Config,
+    Spans,
     StoredQuantised,
     Tensors,
     declared,
@@ -112,6 +113,9 @@ class Fp8Blocks(StoredQuantised):
         if self.codes.dtype != torch.float8_e4m3fn or width % MX_BLOCK:
             return None
         return replace(turned, block=(rows if height == WHOLE else height, width))
+
+    def _spans(self) -> Spans:
+        return {"codes": (1, 1), "scales": self.block}
 
     def read(self, device: Any) -> Fp8:
         return Fp8(self.codes.to(device), multipliers(self.scales.to(device)), self.block)

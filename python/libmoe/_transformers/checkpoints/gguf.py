@@ -3,7 +3,8 @@
 import os
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import Any
 
 import gguf
@@ -13,7 +14,7 @@ from transformers import AutoConfig
 from transformers.utils.hub import cached_file
 
 from ..._formats.gguf import TYPES, Gguf
-from .stored import Stored, StoredQuantised, refuse
+from .stored import Spans, Stored, StoredQuantised, refuse
 
 # Those whose tensors llama.cpp only renames.
 _ARCHITECTURES = ("qwen2moe", "qwen3moe")
@@ -54,6 +55,13 @@ class GgufBlocks(StoredQuantised):
 
     def layout(self) -> tuple[Any, ...]:
         return type(self), self.type
+
+    def _spans(self) -> Spans:
+        values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[self.type]]
+        return {"codes": (1, Fraction(values, size)), "scales": (1, values)}
+
+    def _with_shape(self, rows: int, columns: int) -> "GgufBlocks":
+        return replace(self, inputs=columns)
 
     def read(self, device: Any) -> Gguf:
         return Gguf(self.codes.to(device), self.type)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._formats.scaled import from_nibbles
 from .integers import IntegerGroups, check_bits, group_of, ordered, unpacked
-from .stored import Config, StoredQuantised, Tensors, describe, method_of, needed, refuse
+from .stored import Config, Spans, StoredQuantised, Tensors, describe, method_of, needed, refuse
 
 
 def _parts(name: str, tensors: Tensors) -> tuple[tuple[str, ...], Tensor, Tensor, Tensor, int]:
@@ -37,6 +37,8 @@ class GptqWords(IntegerGroups):
     is_one_less: bool
     """The first version of the format takes one from each zero point."""
 
+    is_turned = True
+
     @classmethod
     def claim(cls, name: str, tensors: Tensors, config: Config) -> StoredQuantised | None:
         if not name.endswith(".qweight") or method_of(config) != "gptq":
@@ -64,6 +66,8 @@ class GptqWords(IntegerGroups):
 class AwqWords(IntegerGroups):
     """A word has the codes or zero points of eight outputs: the even ones, and then the odd."""
 
+    is_turned = True
+
     @classmethod
     def claim(cls, name: str, tensors: Tensors, config: Config) -> StoredQuantised | None:
         if not name.endswith(".qweight") or method_of(config) != "awq":
@@ -78,6 +82,9 @@ class AwqWords(IntegerGroups):
         group = group_of(keys[1], scales, len(scales), len(codes), config)
         rest = (1, group), zeros, bits, (scales.shape[1], len(codes))
         return cls(name.removesuffix("qweight") + "weight", keys, codes, scales, *rest)
+
+    def _spans(self) -> Spans:
+        return {**super()._spans(), "codes": (8, 1)}
 
     def _unpack(self, codes: Tensor, scales: Tensor, zeros: Any) -> tuple[Tensor, Tensor, Any]:
         codes, zeros = (

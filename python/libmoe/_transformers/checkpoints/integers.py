@@ -1,10 +1,11 @@
 """Integer weights in checkpoints: what they share, and compressed-tensors' two forms."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from ..._formats import Int4, Int8
 from ..._formats.quantised import FLOATS
@@ -12,6 +13,7 @@ from ..._formats.scaled import nibbles
 from .stored import (
     MX_BLOCK,
     Config,
+    Spans,
     StoredQuantised,
     Tensors,
     declared,
@@ -58,7 +60,7 @@ def ordered(key: str, tensors: Tensors, inputs: int, group: int) -> tuple[str, .
 
 def unpacked(words: Tensor, bits: int) -> Tensor:
     """The numbers in int32 words, as uint8, from the lowest bits up along the last dimension."""
-    parts = words.flatten().view(torch.uint8).view(*words.shape[:-1], -1)
+    parts = words.contiguous().unsqueeze(-1).view(torch.uint8).flatten(-2)
     return nibbles(parts) if bits == 4 else parts
 
 
@@ -79,6 +81,19 @@ class IntegerGroups(StoredQuantised):
 
     def layout(self) -> tuple[Any, ...]:
         return (*super().layout(), self.bits, self.scales.dtype, self.zeros is None)
+
+    def _in_an_element(self, tensor: Tensor) -> int:
+        return 32 // self.bits if tensor.dtype == torch.int32 else 1
+
+    def _spans(self) -> Spans:
+        """Words have codes along the inputs, and zero points along the outputs."""
+        spans: Spans = {"codes": (1, self._in_an_element(self.codes)), "scales": self.block}
+        if self.zeros is not None:
+            spans["zeros"] = self._in_an_element(self.zeros), self.block[1]
+        return spans
+
+    def _with_shape(self, rows: int, columns: int) -> Self:
+        return replace(self, size=(rows, columns))
 
     def _unpack(self, codes: Tensor, scales: Tensor, zeros: Any) -> tuple[Tensor, Tensor, Any]:
         """The same three, as `Int4` or `Int8` has them."""

@@ -9,6 +9,7 @@ from .stored import (
     BYTE_SCALES,
     MX_BLOCK,
     Config,
+    Spans,
     StoredQuantised,
     Tensors,
     describe,
@@ -54,6 +55,9 @@ class Mxfp4Blocks(StoredQuantised):
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
+
+    def _spans(self) -> Spans:
+        return {"codes": (1, 2), "scales": self.block}
 
     def read(self, device: Any) -> Mxfp4:
         return Mxfp4(self.codes.to(device).unflatten(-1, (-1, 16)), self.scales.to(device))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._formats import Nvfp4
-from .stored import Config, StoredQuantised, Tensors, describe, is_wide, needed, refuse
+from .stored import Config, Spans, StoredQuantised, Tensors, describe, is_wide, needed, refuse
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,9 @@ class Nvfp4Blocks(StoredQuantised):
     @property
     def shape(self) -> tuple[int, ...]:
         return (*self.codes.shape[:-1], 2 * self.codes.shape[-1])
+
+    def _spans(self) -> Spans:
+        return {"codes": (1, 2), "scales": (1, 16)}
 
     def read(self, device: Any) -> Nvfp4:
         overall = self.tensor_scale.to(device, torch.float32)

@@ -1,9 +1,10 @@
 """Builds a module's packed projections from stored weights, an expert at a time.
 
 transformers' converter runs on the rows' numbers, which says where each row of a projection is
-stored. Only the experts that this rank holds are then read.
+stored. Only the experts that this rank holds are then read, and only its slice of each.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,13 +17,16 @@ from ..._formats import Fp8, Quantised
 from ..._formats.quantise import blank, finite
 from ..interface import PROJECTIONS, unknown_flag, uses_interface
 from ..packed import SHARED_BY_ROWS, Packing
-from ..shares import held, is_sharded
+from ..shares import GATHERED, held, is_sharded
 from .nvfp4 import Nvfp4Blocks
-from .stored import Stored, StoredQuantised
+from .stored import StoredQuantised, Window
 from .survey import Group
 
 # transformers' conversions that only stack matrices or move their rows.
 _ON_ROWS = {"MergeModulelist", "Concatenate", "Interleave", "ErnieFuseAndSplitTextVisionExperts"}
+
+Piece = tuple[Any, Window]  # part of a stored matrix, and what is wanted of that
+_Slice = tuple[Tensor | None, slice | None]  # of a projection's rows and columns; None is all
 
 
 def origins(group: Group, model: Any, shapes: Sequence[tuple[int, ...]]) -> dict[str, Tensor]:
@@ -38,6 +42,22 @@ def _for_each_row(tensor: Tensor, height: int, rows: int) -> Tensor:
     return tensor if height == 1 else tensor[torch.arange(rows, device=tensor.device) // height]
 
 
+def _slice_of(places: list[Tensor], inputs: int, makes_scales: bool) -> _Slice:
+    """What this rank need read of each expert: under tensor parallelism, only what it keeps."""
+
+    def is_sliced(dim: int) -> bool:
+        cuts = [(len(held(p, dim)), len(held(p, dim, but=GATHERED)), p.shape[dim]) for p in places]
+        if any(kept != used for kept, used, _ in cuts):  # by FSDP too, which heeds no blocks
+            return False
+        # A scale that every rank has must be made from every rank's values.
+        return (all if makes_scales else any)(kept < whole for kept, _, whole in cuts)
+
+    rows = held(places[0], 1) if is_sliced(1) else None
+    if not is_sliced(2) or ((columns := held(places[0], 2, inputs)).diff() != 1).any():
+        return rows, None
+    return rows, slice(int(columns[0]), int(columns[-1]) + 1)
+
+
 @dataclass
 class Packed:
     group: Group
@@ -50,42 +70,61 @@ class Packed:
 
     def __post_init__(self) -> None:
         self.shapes = [weight.shape for weight in self.group.weights]
-        if self.format and self.is_flipped:
+        if self._is_across():
             self.shapes = [(*stack, rows, columns) for *stack, columns, rows in self.shapes]
         heights = [shape[-2] for shape in self.shapes for _ in range(math.prod(shape[:-2]))]
         self.heights = torch.tensor(heights, device="cpu")  # of each matrix
 
-    def _sources(self, rows: Tensor) -> tuple[list[Any], Tensor]:
-        """The matrices that have these rows, and the rows' numbers within those alone."""
-        heights, ends = self.heights, self.heights.cumsum(0)
-        used, which = torch.bucketize(rows, ends, right=True).unique(return_inverse=True)
-        each = math.prod(self.shapes[0][:-2])
-        matrices = [self.group.weights[n // each].matrix(n % each) for n in used.tolist()]
-        return matrices, rows + (heights[used].cumsum(0) - ends[used])[which]
+    def _sources(self, rows: Tensor, columns: slice | None) -> tuple[list[Piece], Tensor]:
+        """A piece for each run of these rows in a matrix, and the rows' numbers within those."""
+        ends, each = self.heights.cumsum(0), math.prod(self.shapes[0][:-2])
+        wanted, order = rows.unique(return_inverse=True)
+        owners = torch.bucketize(wanted, ends, right=True)
+        breaks = ((wanted.diff() > 1) | (owners.diff() > 0)).nonzero().flatten().add(1).tolist()
+        pieces = []
+        for first, stop in itertools.pairwise([0, *breaks, len(wanted)]):
+            n = int(owners[first])
+            start = int(wanted[first] - ends[n] + self.heights[n])
+            matrix = self.group.weights[n // each].matrix(n % each)
+            run = slice(start, start + stop - first)
+            inputs = columns or slice(0, self.shapes[n // each][-1])
+            pieces.append(matrix.around((inputs, run) if self._is_across() else (run, inputs)))
+        return pieces, order
 
-    def _quantised(self, matrices: list[Stored], rows: Tensor, device: Any) -> Quantised:
-        name, (*_, height, columns) = matrices[0].name, matrices[0].shape
-        inputs = height if self.is_flipped else columns
-        empty = blank(name, str(self.format), len(rows), inputs, device)
+    def _is_across(self) -> bool:
+        """Whether a stored matrix is [in, out]."""
+        return bool(self.format) and self.is_flipped
+
+    def _quantised(self, pieces: list[Piece], order: Tensor, device: Any) -> Quantised:
+        first, window = pieces[0]
+        inputs = window[not self.is_flipped]
+        empty = blank(first.name, str(self.format), len(order), inputs.stop - inputs.start, device)
         if device == "meta":
             return empty
-        parts = [finite(m.name, m.values(device, torch.float32)) for m in matrices]
-        return empty._quantised(torch.cat([p.T if self.is_flipped else p for p in parts])[rows])
+        parts = [finite(m.name, m.values(device, torch.float32)[window]) for m, window in pieces]
+        return empty._quantised(torch.cat([p.T if self.is_flipped else p for p in parts])[order])
 
-    def _joined(self, matrices: list[StoredQuantised], rows: Tensor, device: Any) -> Quantised:
-        parts, fields = [matrix.read(device) for matrix in matrices], {}
+    def _joined(self, pieces: list[Piece], order: Tensor, device: Any, height: int) -> Quantised:
+        """A share's columns never cut a block, so each piece has just those."""
+        parts, fields = [matrix.read(device) for matrix, _ in pieces], {}
         for field in parts[0]._tensors():
-            tensors, step = [getattr(part, field) for part in parts], 1
-            if field == SHARED_BY_ROWS.get(type(parts[0])):
-                pairs, step = zip(tensors, matrices, strict=True), self.height
-                tensors = [_for_each_row(t, m.block[0], m.shape[0]) for t, m in pairs]
-            fields[field] = torch.cat(tensors)[rows[::step]]
+            is_shared, tensors = field == SHARED_BY_ROWS.get(type(parts[0])), []
+            for part, (matrix, (rows, _)) in zip(parts, pieces, strict=True):
+                each = matrix.block[0] if is_shared else 1
+                tensors.append(_for_each_row(getattr(part, field), each, matrix.shape[0])[rows])
+            fields[field] = torch.cat(tensors)[order[:: height if is_shared else 1]]
         if isinstance(first := parts[0], Fp8):
             first = replace(first, block=(self.height, first.block[1]))
-        return replace(first, **fields)  # type: ignore[type-var]
+        return replace(first, **fields)  # type: ignore[no-any-return]
 
-    def _expert(self, rows: Tensor, device: Any) -> Quantised:
-        return (self._quantised if self.format else self._joined)(*self._sources(rows), device)
+    def _expert(self, rows: Tensor, device: Any, share: _Slice = (None, None)) -> Quantised:
+        (kept, columns), height = share, self.height
+        if kept is not None and isinstance(self.group.weights[0], Nvfp4Blocks):
+            height = height * len(kept) // len(rows)  # every rank has each half's tensor scale
+        pieces, order = self._sources(rows if kept is None else rows[kept], columns)
+        if self.format:
+            return self._quantised(pieces, order, device)
+        return self._joined(pieces, order, device, height)
 
     def outline(self, model: Any) -> dict[str, tuple[Packing, list[Tensor]]]:
         """By projection: how it is held, and its planes on the meta device."""
@@ -107,18 +146,19 @@ class Packed:
         return planes if [t.shape for t in planes] == [t.shape for t in places] else None
 
     def _gathered(
-        self, packing: Packing, places: list[Tensor], rows: Tensor, device: Any
+        self, packing: Packing, places: list[Tensor], rows: Tensor, inputs: int, device: Any
     ) -> list[Tensor]:
         cuts = [[held(place, dim) for dim in range(place.ndim)] for place in places]
         planes = [
             torch.empty([*map(len, cut)], dtype=place.dtype, device=device)
             for place, cut in zip(places, cuts, strict=True)
         ]
+        share = _slice_of(places, inputs, self.format is not None)
         for index, expert in enumerate(cuts[0][0].tolist()):
-            parts = packing.planes_of(self._expert(rows[expert], device))
+            parts = packing.planes_of(self._expert(rows[expert], device, share))
             for plane, part, cut in zip(planes, parts, cuts, strict=True):
                 for dim, kept in enumerate(cut[1:]):
-                    if len(kept) < part.shape[dim]:
+                    if len(kept) < part.shape[dim]:  # it was read whole
                         part = part.index_select(dim, kept.to(device))
                 plane[index] = part
         return planes
@@ -128,11 +168,12 @@ class Packed:
         results: dict[str, Tensor] = {}
         for target, rows in origins(self.group, model, self.shapes).items():
             path, _, name = target.rpartition(".")
-            packing = model.get_submodule(path)._packing[name]
+            packing = (module := model.get_submodule(path))._packing[name]
+            inputs = vars(module)[name].shape[1 if module.is_transposed else 2]
             names = [target + suffix for suffix in packing.suffixes]
             places = [*map(model.get_parameter, names)]
             planes = self._as_stored(packing, places, device)
-            planes = planes or self._gathered(packing, places, rows, device)
+            planes = planes or self._gathered(packing, places, rows, inputs, device)
             results.update(zip(names, planes, strict=True))
         return results
 

@@ -12,11 +12,8 @@ from transformers.distributed.tensor_parallel import (
 from ..._formats import Nvfp4
 from ..interface import NAME, PROJECTIONS, uses_interface
 from ..packed import packings, planes_in
-from ..shares import Share, held, is_sharded
+from ..shares import GATHERED, Share, held, is_sharded
 from .stored import MX_BLOCK
-
-# The mesh's dimensions over which FSDP gathers a parameter before it is used.
-_GATHERED = ("fsdp", "efsdp", "dp_replicate")
 
 
 class _Following:
@@ -92,10 +89,10 @@ def _share(module: Any, name: str, distributed: Any, tensor_parallel: Any) -> Sh
     if not is_sharded(tensor):
         return Share(None, tensor_parallel, 1, (None, None, None))
     shape = getattr(module, name).shape
-    kept = [held(tensor, dim, length, _GATHERED) for dim, length in enumerate(shape)]
+    kept = [held(tensor, dim, length, GATHERED) for dim, length in enumerate(shape)]
     indices = tuple(None if len(k) == length else k for k, length in zip(kept, shape, strict=True))
     batches = distributed.fsdp_size * (getattr(distributed, "dp_replicate_size", None) or 1)
-    is_gathered = any(axis in _GATHERED for axis in tensor.device_mesh.mesh_dim_names or ())
+    is_gathered = any(axis in GATHERED for axis in tensor.device_mesh.mesh_dim_names or ())
     return Share(tensor.device_mesh, tensor_parallel, batches if is_gathered else 1, indices)
 
 

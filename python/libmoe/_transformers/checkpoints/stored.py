@@ -4,9 +4,11 @@ A quantised format claims its tensors by their names and types, and checks them 
 It reads them only when asked, as one of the classes that the kernels take.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from fractions import Fraction
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -16,6 +18,8 @@ from ..._formats.quantised import Block, Quantised
 
 Config = Mapping[str, Any]
 Tensors = Mapping[str, Tensor]
+Spans = dict[str, tuple[int, int | Fraction]]
+Window = tuple[slice, slice]  # rows and columns, each with a start and a stop
 
 BYTE_SCALES = (torch.uint8, torch.float8_e8m0fnu)
 MX_BLOCK = 32
@@ -88,6 +92,9 @@ class Stored:
     """Its tensors' names in this one."""
     codes: Tensor
 
+    is_turned: ClassVar[bool] = False
+    """Whether its tensors have a column for each of the matrix's rows."""
+
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.codes.shape)
@@ -103,6 +110,31 @@ class Stored:
             return self
         tensors = {name: t[index] for name, t in vars(self).items() if isinstance(t, Tensor)}
         return replace(self, **tensors)  # type: ignore[arg-type]
+
+    def _spans(self) -> Spans:
+        """By field: how many of a matrix's rows and columns one element of it is for."""
+        return {"codes": (1, 1)}
+
+    def _with_shape(self, rows: int, columns: int) -> Self:
+        """For a format whose tensors do not tell."""
+        return self
+
+    def around(self, window: Window) -> tuple[Self, Window]:
+        """The least part of a matrix that has this window and cuts no block or word, and the
+        window's place in it. Its tensors are views, so nothing is read."""
+        spans, outer = self._spans(), []
+        for dim, (wanted, length) in enumerate(zip(window, self.shape, strict=True)):
+            grain = math.lcm(*(s[dim].numerator for s in spans.values() if s[dim] < length))
+            start, stop = wanted.start // grain * grain, -(-wanted.stop // grain) * grain
+            outer.append(slice(start, min(stop, length)))
+        fields = {}
+        for field, span in spans.items():
+            cut = [slice(o.start // n, -(-o.stop // n)) for o, n in zip(outer, span, strict=True)]
+            fields[field] = getattr(self, field)[tuple(cut[::-1] if self.is_turned else cut)]
+        pairs = zip(window, outer, strict=True)
+        rows, columns = (slice(w.start - o.start, w.stop - o.start) for w, o in pairs)
+        part = replace(self, **fields)._with_shape(*(o.stop - o.start for o in outer))
+        return part, (rows, columns)
 
     def values(self, device: Any, dtype: torch.dtype) -> Tensor:
         return self.codes.to(device, dtype)
