@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import libmoe
 import tiny
-from published import KINDS
+from published import KINDS, compressed
 from stored import FP8, fp8, is_packed, mxfp4, write
 
 EXPERTS = ["gate_up_proj", "down_proj"]
@@ -59,6 +59,22 @@ def test_its_state_dict_loads(checkpoint, assign):
     model.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=assign)
     checkpoint.check(model)
     assert with_adapters(model)(checkpoint.tokens).logits.isfinite().all()
+
+
+def test_a_state_dict_of_another_format_is_refused(tmp_path):
+    """These two have planes of the same names, shapes and types."""
+    encode, config = compressed("W4A16", torch.float16, group_size=32)
+    checkpoint = write(tmp_path, tiny.causal_model(num_hidden_layers=1), encode, None, config)
+    torch.save(checkpoint.load().state_dict(), file := io.BytesIO())
+    with pytest.raises(ValueError, match=r"_proj: .*scales=float16.* the model .*scales=bfloat16"):
+        checkpoint.load(quantize="int4").load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+
+
+@pytest.mark.parametrize("implementation", ["eager", "batched_mm"])
+def test_other_implementations_are_refused(checkpoint, implementation):
+    (model := checkpoint.load()).set_experts_implementation(implementation)
+    with pytest.raises(RuntimeError, match="packed experts run only with"):
+        model(checkpoint.tokens)
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -137,6 +153,23 @@ def test_an_adapter_that_lacks_a_tensor_is_refused(checkpoint, tmp_path):
     save_file(kept, file, {"format": "pt"})
     with pytest.raises(ValueError, match=r"1\.mlp\.experts\.lora_B"):
         libmoe.from_pretrained(tmp_path)
+
+
+def test_a_router_that_was_trained_whole_loads_or_is_named(checkpoint, tmp_path):
+    """transformers 5.17 skips it."""
+    config = peft.LoraConfig(
+        target_modules=[], target_parameters=EXPERTS, modules_to_save=["gate", "router"]
+    )
+    trained = tiny.randomize(peft.get_peft_model(checkpoint.load(), config))
+    for parameter in (p for p in trained.parameters() if p.requires_grad):
+        parameter.detach().neg_()
+    trained.save_pretrained(tmp_path)
+    try:
+        model = libmoe.from_pretrained(tmp_path)
+    except ValueError as error:
+        assert "PeftModel.from_pretrained" in str(error)
+        model = peft.PeftModel.from_pretrained(checkpoint.load(), tmp_path)
+    tiny.assert_same_tensors(logits(model, checkpoint), logits(trained, checkpoint))
 
 
 def quantise_with(library, weight):

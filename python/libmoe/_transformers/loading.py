@@ -118,6 +118,11 @@ def _load_adapted(
     model = loaded[0] if options.get("output_loading_info") else loaded
     report = model.load_adapter(os.fspath(name), adapter_name, adapter_kwargs=where)
     if misfits := sorted(report.missing_keys | report.unexpected_keys):
+        if any("modules_to_save" in key for key in misfits):
+            raise ValueError(
+                f"{misfits[0]}: transformers did not load this of modules_to_save; load the base "
+                f"model, and then {name} with peft.PeftModel.from_pretrained"
+            )
         raise ValueError(f"{misfits[0]}: is in only one of {name} and its adapter_config.json")
     return loaded
 

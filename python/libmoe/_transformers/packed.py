@@ -19,6 +19,11 @@ NEEDS_PATCH = (
     "adapters"
 )
 
+NEEDS_LIBMOE = (
+    'packed experts run only with experts_implementation="libmoe": call model.dequantize() to use '
+    "another"
+)
+
 # The field of a format that has one row for several outputs.
 SHARED_BY_ROWS: dict[type, str] = {Fp8: "scales", Nvfp4: "tensor_scale"}
 
@@ -56,6 +61,8 @@ class Outline(nn.Parameter):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.baddbmm, Tensor.add):
             raise RuntimeError(NEEDS_PATCH)
+        if func is Tensor.transpose or (func is Tensor.__getitem__ and torch.is_tensor(args[1])):
+            raise RuntimeError(NEEDS_LIBMOE)  # as transformers' own implementations begin
         with as_plain_tensors():
             return func(*args, **(kwargs or {}))
 
@@ -80,6 +87,11 @@ class Packing(NamedTuple):
         settings = {field: value for field, value in vars(weight).items() if field not in types}
         suffixes = (_FP8_SUFFIXES[f] if isinstance(weight, Fp8) else f"_{f}" for f in types)
         return Packing(type(weight), types, settings, tuple(suffixes))
+
+    def __str__(self) -> str:
+        types = {field: str(kind).removeprefix("torch.") for field, kind in self.types.items()}
+        fields = ", ".join(f"{field}={value}" for field, value in (types | self.settings).items())
+        return f"{self.kind.__name__}({fields})"
 
     def planes_of(self, weight: Quantised) -> list[Tensor]:
         return [getattr(weight, f).view(_INTEGERS[kind.itemsize]) for f, kind in self.types.items()]
@@ -121,6 +133,19 @@ def _keep_outlines(module: nn.Module, state: dict[str, Tensor], prefix: str, *_:
         state[prefix + name] = getattr(module, name)
 
 
+def _note_formats(module: nn.Module, _state: Any, _prefix: str, notes: dict[str, Any]) -> None:
+    notes["packing"] = {name: str(packing) for name, packing in packings(module).items()}
+
+
+def _check_formats(module: nn.Module, _state: Any, prefix: str, notes: Any, *_: Any) -> None:
+    """Planes of two formats may agree in their names, shapes and types, as Q4_0's and Q4_K's do."""
+    for name, packing in packings(module).items():
+        if (stored := notes.get("packing", {}).get(name, str(packing))) != str(packing):
+            raise ValueError(
+                f"{prefix}{name}: the state dict has {stored}, and the model {packing}"
+            )
+
+
 def add_outlines(module: Any) -> None:
     """In place of the meta tensors that have stood for its packed projections while it loaded."""
     for name in packings(module):
@@ -131,6 +156,8 @@ def add_outlines(module: Any) -> None:
     # PEFT nests its wrappers, and so names its tensors, in the order of the parameters.
     for name in filter(module._parameters.__contains__, PROJECTIONS):
         module._parameters[name] = module._parameters.pop(name)
+    module.register_state_dict_post_hook(_note_formats)
+    module.register_load_state_dict_pre_hook(_check_formats)
     module.register_load_state_dict_pre_hook(_keep_outlines)
 
 
