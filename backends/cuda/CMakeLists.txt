@@ -63,6 +63,8 @@ moe_cuda_kernels(sm80 FROM 80 SOURCES
   sm80/gemv.cu sm80/quant_gemv.cu sm80/reduce_gemm.cu sm80/row_gemm.cu
   sm80/stream/packs/gemm.cu sm80/stream/groups/blocks.cu sm80/stream/groups/planes.cu)
 
+include(Cutlass.cmake)
+
 if(MOE_TESTS)
   add_subdirectory(${PROJECT_SOURCE_DIR}/tests/cuda ${PROJECT_BINARY_DIR}/tests/cuda)
 endif()

@@ -18,11 +18,16 @@ namespace moe::port
 constexpr bool has_f64 = true;
 constexpr bool checks_itself = false;
 
-enum { tier_sm80 = 1, tier_sm90 = 2 };
-constexpr const char *tier_names[] = {"portable", "sm80", "sm90"};
+enum { tier_sm80 = 1, tier_cutlass = 2, tier_sm90 = 3 };
+constexpr const char *tier_names[] = {"portable", "sm80", "cutlass", "sm90"};
+
+/* In tables.cu, as the shared kernels are not told what else is built. */
+bool has_cutlass_for(const Device &device);
 
 inline bool runs_tier(const Device &device, int tier)
 {
+    if (tier == tier_cutlass)
+        return has_cutlass_for(device);
     /* Code for sm_90a runs on no later architecture. */
     return tier == tier_sm90 ? device.architecture == 90 : device.architecture >= 80;
 }

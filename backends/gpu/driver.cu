@@ -88,6 +88,11 @@ moe_status open(const moe_open_args *args, void **opened, moe_message *why)
     }
     if (status == MOE_OK && port::checks_itself)
         status = on_device(device, why, [&] { return check_device(&device, args->log, why); });
+    for (auto table = port_row_gemms(); status == MOE_OK && *table; table++) {
+        const auto check_tier = (*table)->check_tier;
+        if (check_tier && (*table)->tier == best_tier(device))
+            status = on_device(device, why, [&] { return check_tier(&device, args->log, why); });
+    }
     if (status != MOE_OK)
         return status;
     list_tiers(device, args->info);

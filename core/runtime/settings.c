@@ -8,7 +8,8 @@
 #include <string.h>
 
 /* One setting serves every machine, so a tier is known whether or not this one can run it. */
-static const char own_tiers[] = "amx,avx512_bf16,avx512,avx2,neon,sm90,sm80,mfma,wmma,portable";
+static const char own_tiers[] =
+    "amx,avx512_bf16,avx512,avx2,neon,sm90,cutlass,sm80,mfma,wmma,portable";
 
 /* In lower case, whatever the locale, and without spaces. */
 static void read_variable(const char *name, char text[MOE_SETTING_BYTES])

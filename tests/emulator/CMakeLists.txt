@@ -60,6 +60,18 @@ moe_add_conformance(emu64.gfx90a BACKEND emu64 DRIVER moe_emu64 TIER mfma SIZE s
   ENVIRONMENT MOE_EMULATOR_GFX90A=1 MOE_LOG=1)
 set_tests_properties(conformance.emu64.gfx90a PROPERTIES FAIL_REGULAR_EXPRESSION "differs from")
 
+# The CUTLASS tier, around a stand-in for its GEMM. It takes few of the small cases.
+set(grouped gemm/tiles/bf16 gemm/tiles-gather-transposed/fp16 gemm/tiles-accumulate/bf16
+  gemm/tiles-fp32-grads/fp16 gemm/tiles-other-grad-layout/bf16 gemm/tiles-dense/bf16
+  gemm/tiles-misaligned/bf16 experts/tiles/bf16 experts/tiles-two-t experts/tiles-accumulate/fp16
+  experts/tiles-live/bf16 experts/tiles-expert-map/bf16 experts/tiles-invariant/bf16
+  layer/accumulate/bf16 quantised/mxfp4-many-rows/bf16 quantised/adapters-mxfp4-tiles/bf16)
+list(JOIN grouped , grouped)
+moe_add_conformance(emu32.cutlass BACKEND emu32 DRIVER moe_emu32 FILTER ${grouped}
+  ENVIRONMENT MOE_EMULATOR_CUTLASS=1 MOE_LOG=1)
+set_tests_properties(conformance.emu32.cutlass PROPERTIES
+  PASS_REGULAR_EXPRESSION "d_z: cutlass/row_gemm.*cutlass/reduce_gemm.* 0 failed")
+
 foreach(name emu32 emu64)
   set(device BACKEND ${name} DRIVER moe_${name})
   moe_add_conformance(${name}.fuse-no-epilogue ${device} SIZE small FUSION no-epilogue)
@@ -95,3 +107,5 @@ add_fault_test(emucorex shuffle "routing to 8 of 256 experts, or its plan, came 
 add_fault_test(emu64 matrix "mfma/[a-z_]* differs.*tiers portable,.* 0 failed")
 add_fault_test(emu64 subnormals "mfma/[a-z_]* differs.*tiers portable,.* 0 failed")
 add_fault_test(emu32 matrix "sm80/[a-z_]* differs.*wmma/[a-z_]* differs.*wmma12/[a-z_]* differs.*tiers portable,.* 0 failed")
+add_fault_test(emu32 grouped "cutlass/reduce_gemm differs.*tiers sm80,.* 0 failed")
+set_property(TEST emu32.finds-grouped APPEND PROPERTY ENVIRONMENT MOE_EMULATOR_CUTLASS=1)

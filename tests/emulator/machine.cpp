@@ -114,6 +114,7 @@ Fault read_fault() noexcept
            : is("shuffle")    ? Fault::shuffle
            : is("matrix")     ? Fault::matrix
            : is("subnormals") ? Fault::subnormals
+           : is("grouped")    ? Fault::grouped
                               : Fault::none;
 }
 

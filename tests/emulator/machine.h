@@ -16,7 +16,7 @@ constexpr int max_threads = 1024;
 constexpr int shared_limit = MOE_EMULATOR_SHARED_KIB * 1024;
 
 /* A defect for the driver's self-checks to find, named by the variable MOE_EMULATOR_FAULT. */
-enum class Fault { none, warp_width, shuffle, matrix, subnormals };
+enum class Fault { none, warp_width, shuffle, matrix, subnormals, grouped };
 extern const Fault fault;
 
 /* MOE_EMULATOR_GFX90A is set: the MFMA instructions are CDNA 2's, and not CDNA 3's. */

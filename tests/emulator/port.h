@@ -51,12 +51,12 @@ constexpr bool checks_itself = true;
 constexpr uint64_t driver_flags = 0;
 
 /* The HIP driver calls both generations' tier wmma, as a card has only one. */
-enum { tier_wmma12 = 1, tier_wmma = 2, tier_mfma = 3, tier_sm80 = 4 };
-constexpr const char *tier_names[] = {"portable", "wmma12", "wmma", "mfma", "sm80"};
+enum { tier_wmma12 = 1, tier_wmma = 2, tier_mfma = 3, tier_sm80 = 4, tier_cutlass = 5 };
+constexpr const char *tier_names[] = {"portable", "wmma12", "wmma", "mfma", "sm80", "cutlass"};
 
-inline bool runs_tier(const Device &, int)
+inline bool runs_tier(const Device &, int tier)
 {
-    return true;
+    return tier != tier_cutlass || getenv("MOE_EMULATOR_CUTLASS");
 }
 
 using Error = const char *;

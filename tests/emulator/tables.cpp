@@ -6,6 +6,7 @@
 #include "backends/gpu/gemm/matrix_tier.h"
 #include "backends/gpu/gemm/router_gemv.h"
 #include "backends/hip/matrix.h"
+#include "tests/emulator/grouped_gemm.h"
 #include "tests/emulator/isa.h"
 
 namespace moe
@@ -30,10 +31,13 @@ constexpr RowGemmKernel groups =
 constexpr RowGemmKernel gguf =
     sm80::stream::groups::entry<emulator::Sm80Isa, sm80::stream::groups::Blocks>(port::tier_sm80);
 constexpr RowGemmKernel router = RouterGemv::entry("sm80/router_gemv", port::tier_sm80);
+constexpr RowGemmKernel grouped_rows = grouped::row_entry<emulator::GroupedGemm>();
+constexpr ReduceGemmKernel grouped_sums = grouped::reduce_entry<emulator::GroupedGemm>();
 const RowGemmKernel *const row_gemms[] = {
-    &router,       &stream,    &groups,        &gguf,        &quant,           &mma.gemv,
-    &mma.row_gemm, &wmma.gemv, &wmma.row_gemm, &wmma12.gemv, &wmma12.row_gemm, nullptr};
-const ReduceGemmKernel *const reduce_gemms[] = {&mma.reduce_gemm, &wmma.reduce_gemm,
+    &router,      &stream,          &groups,       &gguf,      &quant,
+    &mma.gemv,    &grouped_rows,    &mma.row_gemm, &wmma.gemv, &wmma.row_gemm,
+    &wmma12.gemv, &wmma12.row_gemm, nullptr};
+const ReduceGemmKernel *const reduce_gemms[] = {&grouped_sums, &mma.reduce_gemm, &wmma.reduce_gemm,
                                                 &wmma12.reduce_gemm, nullptr};
 #else
 constexpr MatrixTier<amd::Mfma<emulator::MfmaIsa>, amd::MfmaShape, amd::GemvShape>

@@ -93,15 +93,17 @@ bool port_takes_simpler(const Device &device, const moe_row_gemm_desc &desc)
            ((desc.head.extras & MOE_EXTRA_IDS) && taken(without_epilogue(with_plan(desc))));
 }
 
-/* An adapter's addend may cost a GEMM its best kernel, which would take it without the epilogue. */
+/* Whether a better kernel would take a GEMM without its epilogue, and either has no epilogues or
+ * has none beside an adapter's addend. */
 bool is_better_unfused(const Device &device, const moe_row_gemm_desc &desc)
 {
-    if (!(desc.head.extras & MOE_EXTRA_ADDEND) || !(desc.head.extras & epilogue_extras))
+    if (!(desc.head.extras & epilogue_extras))
         return false;
     int64_t scratch;
     for (auto table = port_row_gemms(); *table && !takes(**table, device, desc, &scratch);
          table++) {
-        if (takes(**table, device, without_epilogue(desc), &scratch))
+        if ((desc.head.extras & MOE_EXTRA_ADDEND || (*table)->leaves_epilogues) &&
+            takes(**table, device, without_epilogue(desc), &scratch))
             return true;
     }
     return false;

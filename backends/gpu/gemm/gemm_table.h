@@ -19,6 +19,11 @@ struct GemmKernel {
     /* Judges the addresses of an accepted descriptor. Null if any will do. */
     bool (*fits)(const Desc &desc);
     moe_status (*launch)(moe_launch *launch, const Desc &desc);
+    /* It has no epilogues, yet with core's in their place it beats the later entries. */
+    bool leaves_epilogues = false;
+    /* If set on a row GEMM of a device's best tier, this runs as the device opens. It may take the
+     * tier away. */
+    moe_status (*check_tier)(Device *device, bool log, moe_message *why) = nullptr;
 };
 
 using RowGemmKernel = GemmKernel<moe_row_gemm_desc>;
@@ -27,6 +32,11 @@ using ReduceGemmKernel = GemmKernel<moe_reduce_gemm_desc>;
 /* The port's entries, best first, each list ending in a null. */
 const RowGemmKernel *const *port_row_gemms();
 const ReduceGemmKernel *const *port_reduce_gemms();
+
+inline int best_tier(const Device &device)
+{
+    return 31 - __builtin_clz(device.tiers);
+}
 
 const RowGemmKernel *portable_row_gemm();
 const RowGemmKernel *portable_quant_gemv(); /* stands in for it under MOE_EXTRA_QUANTIZED */
