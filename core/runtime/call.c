@@ -2,6 +2,7 @@
 
 #include "core/runtime/structs.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -57,6 +58,9 @@ void moe_call_begin(moe_call *call, const moe_context *context)
     if (call->context.threads < 0)
         moe_refuse(call, MOE_ERROR_INVALID, "context.threads", "expected 0 or more, got %d",
                    call->context.threads);
+    if (call->context.multiprocessors < 0)
+        moe_refuse(call, MOE_ERROR_INVALID, "context.multiprocessors",
+                   "expected 0 or more, got %" PRId64, call->context.multiprocessors);
 }
 
 void moe_call_use_saved(moe_call *call, moe_buffer saved, bool is_forward)

@@ -102,6 +102,7 @@ static moe_status open_device(const char *name, const request *asked, moe_device
     if (!device)
         return moe_fail(MOE_ERROR_MEMORY, "out of host memory");
     device->log = asked->settings->log;
+    device->multiprocessors = asked->settings->multiprocessors;
     device->fusion = asked->options.fusion;
     const moe_status status = name ? start_named(device, name, asked) : start_best(device, asked);
     if (status == MOE_OK)

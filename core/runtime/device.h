@@ -12,7 +12,8 @@ struct moe_device {
     moe_device_info info;
     moe_fusion fusion;
     bool log;
-    moe_device *host; /* the CPU, for kernels that the driver lacks or declines */
+    int64_t multiprocessors; /* the default of a context's */
+    moe_device *host;        /* the CPU, for kernels that the driver lacks or declines */
 };
 
 #endif

@@ -70,7 +70,9 @@ void moe_call_launch(moe_call *call, const char *step, moe_op op, moe_desc *desc
                          .kernel = answer.kernel,
                          .threads = context->threads,
                          .run_threads = context->run_threads,
-                         .run_threads_user = context->run_threads_user};
+                         .run_threads_user = context->run_threads_user,
+                         .multiprocessors = context->multiprocessors ? context->multiprocessors
+                                                                     : device->multiprocessors};
     const moe_status status = is_taken ? moe_op_run(&device->driver, op, &launch, desc)
                                        : moe_stage_on_host(device, op, &launch, desc);
     if (device->log)

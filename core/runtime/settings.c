@@ -60,6 +60,11 @@ moe_status moe_settings_read(moe_settings *settings)
     char word[MOE_SETTING_BYTES];
     read_variable("MOE_LOG", word);
     settings->log = *word && moe_tier_find("0,off,no,false", word) < 0;
+    read_variable("MOE_MULTIPROCESSORS", word);
+    if (word[strspn(word, "0123456789")])
+        return moe_fail(MOE_ERROR_INVALID, "MOE_MULTIPROCESSORS: expected 0 or more, got \"%.64s\"",
+                        word);
+    settings->multiprocessors = strtoll(word, NULL, 10);
     read_variable("MOE_BACKEND", settings->backend);
     read_variable("MOE_KERNELS", settings->tiers);
     for (const char *rest = settings->tiers; *(rest += strspn(rest, ",")); rest += strlen(word)) {

@@ -13,9 +13,10 @@ typedef struct moe_settings {
     char backend[MOE_SETTING_BYTES];
     char tiers[MOE_SETTING_BYTES]; /* comma-separated */
     bool log;
+    int64_t multiprocessors;
 } moe_settings;
 
-/* Fails if MOE_KERNELS names a tier that no backend has. */
+/* Fails if MOE_KERNELS names a tier that no backend has, or if MOE_MULTIPROCESSORS is no count. */
 moe_status moe_settings_read(moe_settings *settings);
 
 /* Where in the comma-separated `tiers` is the first that the comma-separated `wanted` names? -1 if

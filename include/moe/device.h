@@ -145,6 +145,9 @@ typedef struct moe_context {
     void *trace_user;
     moe_run_threads *run_threads; /* if set, the library starts no thread of its own */
     void *run_threads_user;
+    /* The most that the persistent GEMMs of NVIDIA cards may hold; default: MOE_MULTIPROCESSORS,
+     * else all. It changes no result and no size. */
+    int64_t multiprocessors;
 } moe_context;
 
 #ifdef __cplusplus

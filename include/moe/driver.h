@@ -449,6 +449,7 @@ typedef struct moe_launch {
     int32_t reserved;
     moe_run_threads *run_threads; /* likewise; for the built-in CPU driver, as 0.1.0 lacks both */
     void *run_threads_user;
+    int64_t multiprocessors; /* if positive, the most that a persistent kernel should hold */
 } moe_launch;
 
 typedef struct moe_open_args {

@@ -75,6 +75,19 @@ static void tiers_can_be_capped(void **state)
     unsetenv("MOE_KERNELS");
 }
 
+static void a_cap_must_be_a_count(void **state)
+{
+    (void)state;
+    static const char *const malformed[] = {"-4", "all", "90%", "1.5"};
+    for (size_t i = 0; i < COUNT(malformed); i++) {
+        setenv("MOE_MULTIPROCESSORS", malformed[i], 1);
+        expect_closed("cpu", NULL, MOE_ERROR_INVALID, "MOE_MULTIPROCESSORS");
+    }
+    setenv("MOE_MULTIPROCESSORS", "120\r", 1);
+    assert_string_equal(opened("cpu", NULL).backend, "cpu");
+    unsetenv("MOE_MULTIPROCESSORS");
+}
+
 static void every_backend_has_devices_or_a_reason(void **state)
 {
     (void)state;
@@ -152,6 +165,7 @@ int main(void)
         cmocka_unit_test_setup(a_name_beats_the_environment, clear_environment),
         cmocka_unit_test_setup(a_named_backend_never_falls_back, clear_environment),
         cmocka_unit_test_setup(tiers_can_be_capped, clear_environment),
+        cmocka_unit_test_setup(a_cap_must_be_a_count, clear_environment),
         cmocka_unit_test(every_backend_has_devices_or_a_reason),
         cmocka_unit_test(an_older_description_is_not_overrun),
         cmocka_unit_test(an_incomplete_driver_is_refused),

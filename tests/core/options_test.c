@@ -162,6 +162,7 @@ static void bad_contexts(void **state)
         REFUSED(kind, "context.device", the.context.device = NULL);
         REFUSED(kind, "context.flags", the.context.flags = 1u << 31);
         REFUSED(kind, "context.threads", the.context.threads = -1);
+        REFUSED(kind, "context.multiprocessors", the.context.multiprocessors = -1);
     }
     calls_reset();
     assert_int_equal(moe_experts_forward(NULL, &the.experts), MOE_ERROR_INVALID);

@@ -37,6 +37,7 @@ function(add_pretend_test name)
 endfunction()
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS pretend_card.cu)
 
+add_pretend_test(cap)
 if(TARGET moe_cuda_cutlass90)
   add_pretend_test(cutlass)
   target_include_directories(cuda_cutlass SYSTEM PRIVATE ${MOE_CUTLASS_INCLUDE_DIR})

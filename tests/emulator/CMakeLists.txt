@@ -91,6 +91,12 @@ if(TARGET core_faults)
   set_target_properties(emulator_failures_test PROPERTIES LINKER_LANGUAGE CXX)
   target_link_libraries(emulator_failures_test PRIVATE core_faults)
   add_test(NAME emu64.failures COMMAND emulator_failures_test)
+
+  add_executable(emulator_cap_test cap_test.c $<TARGET_OBJECTS:moe_emu32>)
+  moe_target_defaults(emulator_cap_test)
+  set_target_properties(emulator_cap_test PROPERTIES LINKER_LANGUAGE CXX)
+  target_link_libraries(emulator_cap_test PRIVATE core_calls moe_static Threads::Threads)
+  add_test(NAME emu32.cap COMMAND emulator_cap_test)
 endif()
 
 # The checks made on opening a device must find each defect that the emulator can put on.

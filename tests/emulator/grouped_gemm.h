@@ -5,6 +5,9 @@
 
 #include "backends/cuda/grouped/entries.h"
 
+/* Those of its latest run, for a test to read. */
+extern "C" int moe_emulator_persistent_blocks;
+
 namespace moe::emulator
 {
 
@@ -20,6 +23,7 @@ struct GroupedGemm {
     {
         if (blocks < 2 || blocks % 2 || blocks > device_of(launch).multiprocessors)
             return check("its blocks do not fit in pairs", "the grouped GEMM", launch->why);
+        moe_emulator_persistent_blocks = blocks;
         memset(problems.workspace, 0xff, size_t(workspace_bytes(device_of(launch))));
         port::Error error = port::planted();
         for (int i = 0; i < problems.count && !error; i++)

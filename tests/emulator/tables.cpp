@@ -9,6 +9,8 @@
 #include "tests/emulator/grouped_gemm.h"
 #include "tests/emulator/isa.h"
 
+int moe_emulator_persistent_blocks;
+
 namespace moe
 {
 namespace

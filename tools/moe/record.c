@@ -29,8 +29,12 @@ static void print_first_line(const char *path)
 
 static void print_versions(void)
 {
-    static const char *const settings[] = {"MOE_BACKEND", "MOE_KERNELS", "OMP_NUM_THREADS",
-                                           "HSA_OVERRIDE_GFX_VERSION", NULL};
+    static const char *const settings[] = {"MOE_BACKEND",
+                                           "MOE_KERNELS",
+                                           "MOE_MULTIPROCESSORS",
+                                           "OMP_NUM_THREADS",
+                                           "HSA_OVERRIDE_GFX_VERSION",
+                                           NULL};
     printf("libmoe %s, built with %s\n", moe_version_get(), MOE_TOOLCHAINS);
 #ifdef _WIN32
     printf("system: Windows\n");

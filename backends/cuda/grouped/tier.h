@@ -260,7 +260,7 @@ struct Tier {
         const int sharers = int(clamp<int64_t>(packs / packs_a_block, 1, most_sharers));
         const moe_status status = enqueue(
             call, list_kernel<Gemm>, {params.problems.count, list_threads, 0, sharers}, params);
-        const int pairs = greater(device_of(call).multiprocessors / 2, 1);
+        const int pairs = persistent_clusters(call, 2);
         return status == MOE_OK ? Gemm::run(call, params.problems, 2 * pairs) : status;
     }
 };

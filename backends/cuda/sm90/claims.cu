@@ -18,8 +18,7 @@ __global__ void zero_counter(uint32_t *counter)
 
 moe_status prepare_claims(moe_launch *launch, int64_t turns, Grid *grid, uint32_t **counter)
 {
-    const int64_t clusters =
-        lesser<int64_t>(turns, device_of(launch).multiprocessors / cluster_size);
+    const int64_t clusters = lesser<int64_t>(turns, persistent_clusters(launch, cluster_size));
     *grid = {clusters * cluster_size, block_threads, sizeof(Shared), 1, cluster_size};
     *counter = turns > clusters ? scratch_of<uint32_t>(launch) : nullptr;
     return *counter ? enqueue(launch, zero_counter, {1, 1}, *counter) : MOE_OK;

@@ -14,6 +14,14 @@ inline const Device &device_of(const moe_launch *launch)
     return *static_cast<const Device *>(launch->device);
 }
 
+/* How many clusters a persistent kernel has, with a block on each multiprocessor that it may hold.
+ * Nothing that decides the order of a sum may depend on this. */
+inline int persistent_clusters(const moe_launch *launch, int cluster_size)
+{
+    const int64_t all = device_of(launch).multiprocessors, cap = launch->multiprocessors;
+    return greater(int(cap > 0 ? lesser(cap, all) : all) / cluster_size, 1);
+}
+
 template <typename T = char>
 T *scratch_of(const moe_launch *launch)
 {
