@@ -1,31 +1,42 @@
-"""Runs clang-tidy once on each source file of a configured build, on every core."""
+"""Runs clang-tidy on each source file of a configured build, on every core."""
 
 import json
 import os
+import re
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 
-def main(build: Path) -> int:
-    # A file that several targets compile would otherwise be checked once for each. Generated ones
-    # do not exist yet.
-    database = build / "compile_commands.json"
-    entries = json.loads(database.read_text())
-    commands = {entry["file"]: entry for entry in entries if Path(entry["file"]).exists()}
-    database.write_text(json.dumps(list(commands.values())))
-
-    def passes(file: str) -> bool:
-        command = ["clang-tidy-14", "--quiet", "-p", str(build), file]
+def passes(entry: dict[str, str], analyse: bool) -> bool:
+    # Given the build's own database, clang-tidy would read the file once for each of its targets.
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "compile_commands.json").write_text(json.dumps([entry]))
+        command = ["clang-tidy-14", "--quiet", "-p", folder, entry["file"]]
+        command += [] if analyse else ["--checks=-clang-analyzer-*"]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode:
-            print(result.stdout or result.stderr, flush=True)
-        return result.returncode == 0
+    if result.returncode:
+        print(entry["command"], result.stdout or result.stderr, sep="\n", flush=True)
+    return result.returncode == 0
 
+
+def main(build: Path) -> int:
+    # A file is read once, or once for each device that the emulator makes of it. Generated ones do
+    # not exist yet.
+    readings = {
+        (entry["file"], *re.findall(r"-DMOE_EMULATOR_\S+", entry["command"])): entry
+        for entry in json.loads((build / "compile_commands.json").read_text())
+        if Path(entry["file"]).exists()
+    }
+    entries = list(readings.values())
+    # The analyser takes nearly all of the time, so of the shared kernels it gets one reading each.
+    last = {entry["file"]: entry for entry in entries}
+    analyse = [entry is last[entry["file"]] or entry["file"].endswith(".cpp") for entry in entries]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        failures = list(pool.map(passes, commands)).count(False)
-    print(f"clang-tidy: {len(commands)} files, {failures} with findings")
+        failures = list(pool.map(passes, entries, analyse)).count(False)
+    print(f"clang-tidy: {len(readings)} readings, {failures} with findings")
     return 1 if failures else 0
 
 

@@ -27,6 +27,7 @@ namespace moe
 template <int Lines, int Depth, bool AlongDepth, int Threads>
 struct Panel {
     static constexpr bool along_depth = AlongDepth;
+    /* NOLINTNEXTLINE(bugprone-branch-clone): a panel may be square */
     static constexpr int height = AlongDepth ? Lines : Depth, width = AlongDepth ? Depth : Lines;
     static constexpr int size = height * width;
     static constexpr int across = lesser(width / 8, 8), down = Threads / across;
