@@ -46,10 +46,11 @@ foreach(card IN LISTS cards)
   endif()
   moe_cuda_kernels(cutlass${generation} ONLY ${card}a SOURCES grouped/gemm.cu)
   target_include_directories(${target} SYSTEM PRIVATE ${MOE_CUTLASS_INCLUDE_DIR})
-  # Its kernels are meant to be built without assertions, and its host code throws.
+  # Its kernels are meant to be built without assertions, and its host code throws. Warning 20012
+  # is about an annotation in its headers.
   target_compile_definitions(${target} PRIVATE MOE_CUTLASS_GENERATION=${generation} NDEBUG)
   target_compile_options(${target} PRIVATE
-    --expt-relaxed-constexpr -Xcompiler=-fexceptions -Xptxas=--warn-on-spills)
+    --expt-relaxed-constexpr --diag-suppress=20012 -Xcompiler=-fexceptions -Xptxas=--warn-on-spills)
 endforeach()
 
 moe_cuda_kernels(grouped FROM 90 SOURCES grouped/tier.cu)
