@@ -56,9 +56,8 @@ target_link_options(moe_cuda PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undef
 
 include(../gpu/sources.cmake)
 moe_cuda_kernels(portable FROM 75 SOURCES ${MOE_GPU_SOURCES})
-moe_cuda_kernels(sm90 ONLY 90a SOURCES
-  sm90/quant/gemm.cu sm90/quant/lines.cu sm90/reduce_gemm.cu sm90/row_gemm.cu sm90/row_setup.cu
-  sm90/fp32_gemms.cu sm90/tensor_map.cu sm90/claims.cu sm90/fp8/gemm.cu sm90/fp8/runs.cu)
+include(sm90/sources.cmake)
+moe_cuda_kernels(sm90 ONLY 90a SOURCES ${MOE_SM90_SOURCES})
 moe_cuda_kernels(sm80 FROM 80 SOURCES
   sm80/gemv.cu sm80/quant_gemv.cu sm80/reduce_gemm.cu sm80/row_gemm.cu
   sm80/stream/packs/gemm.cu sm80/stream/groups/blocks.cu sm80/stream/groups/planes.cu)

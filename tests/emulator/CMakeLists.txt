@@ -32,6 +32,11 @@ moe_add_emulator(emu32 WARP 32 SHARED_KIB 99 F64 MATRIX)
 moe_add_emulator(emu64 WARP 64 SHARED_KIB 64 F64 MATRIX)
 moe_add_emulator(emucorex WARP 64 SHARED_KIB 48)
 
+option(MOE_EMULATE_HOPPER "Add the sm90 tier to the GPU emulator" ON)
+if(MOE_EMULATE_HOPPER)
+  add_subdirectory(hopper)
+endif()
+
 # Every tier takes the small cases, and the products that span several tiles.
 set(tiled gemm/tiles/bf16 gemm/tiles-slots/fp16 gemm/tiles-fp32-grads/bf16 gemm/long-dense/bf16
   experts/tiles-gpt-oss/bf16 experts/tiles-two-tensors/fp16 experts/tiles-two-transposed/bf16

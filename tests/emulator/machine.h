@@ -1,7 +1,10 @@
-/* A GPU on the CPU. One block runs at a time, each of its threads a fibre, and a fibre gives way
- * only where a real thread would wait for others: at a barrier, or an exchange within its warp. */
+/* A GPU on the CPU. One block or cluster runs at a time, each of its threads a fibre, and a fibre
+ * gives way only where a real thread would wait for others: at a barrier, or an exchange within its
+ * warp. */
 #ifndef MOE_EMULATOR_MACHINE_H
 #define MOE_EMULATOR_MACHINE_H
+
+#include <functional>
 
 #include "backends/gpu/device.h"
 
@@ -13,7 +16,10 @@ namespace moe::emulator
 
 constexpr int warp = MOE_EMULATOR_WARP;
 constexpr int max_threads = 1024;
-constexpr int shared_limit = MOE_EMULATOR_SHARED_KIB * 1024;
+
+/* MOE_EMULATOR_HOPPER is set: the device has an H100's shared memory, clusters and sm90 tier. */
+extern const bool is_hopper;
+extern const int shared_limit;
 
 /* A defect for the driver's self-checks to find, named by the variable MOE_EMULATOR_FAULT. */
 enum class Fault { none, warp_width, shuffle, matrix, subnormals, grouped };
@@ -27,7 +33,12 @@ struct Index {
 };
 
 extern Index thread_index, block_index, block_shape, grid_shape;
-extern char dynamic_shared[shared_limit];
+extern char *dynamic_shared; /* of the running block */
+extern int shared_bytes_in_use;
+
+/* Of a block of the running cluster, which must not have ended. */
+char *shared_of_block(int rank);
+int thread_in_cluster();
 
 /* Calls `thread` for every thread of the grid. Returns null, or else what went wrong. */
 const char *run_grid(const Grid &grid, void (*thread)(const void *), const void *argument);
@@ -37,6 +48,14 @@ const char *run_grid(const Grid &grid, void (*thread)(const void *), const void 
 
 /* All threads of the block must come to the same `line`. */
 void barrier(int line);
+
+/* All lanes of the warp must come to the same `line`, in each of these three. */
+void wait_until(std::function<bool()> is_ready, int line);
+void named_barrier(int name, int warps, int line);
+void cluster_barrier(int line);
+
+/* Runs `land` once no warp can go on, after those that were given before it. */
+void later(std::function<void()> land);
 
 struct alignas(16) Parcel {
     char bytes[64];

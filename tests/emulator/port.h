@@ -36,9 +36,10 @@ T atomicExch(T *target, T value)
     return old;
 }
 
-inline int atomicAdd(int *target, int value)
+template <typename T>
+T atomicAdd(T *target, int value)
 {
-    return atomicExch(target, *target + value);
+    return atomicExch<T>(target, *target + value);
 }
 
 } // namespace moe
@@ -51,11 +52,21 @@ constexpr bool checks_itself = true;
 constexpr uint64_t driver_flags = 0;
 
 /* The HIP driver calls both generations' tier wmma, as a card has only one. */
-enum { tier_wmma12 = 1, tier_wmma = 2, tier_mfma = 3, tier_sm80 = 4, tier_cutlass = 5 };
-constexpr const char *tier_names[] = {"portable", "wmma12", "wmma", "mfma", "sm80", "cutlass"};
+enum {
+    tier_wmma12 = 1,
+    tier_wmma = 2,
+    tier_mfma = 3,
+    tier_sm80 = 4,
+    tier_cutlass = 5,
+    tier_sm90 = 6
+};
+constexpr const char *tier_names[] = {"portable", "wmma12",  "wmma", "mfma",
+                                      "sm80",     "cutlass", "sm90"};
 
 inline bool runs_tier(const Device &, int tier)
 {
+    if (tier == tier_sm90)
+        return emulator::is_hopper;
     return tier != tier_cutlass || getenv("MOE_EMULATOR_CUTLASS");
 }
 

@@ -1,8 +1,10 @@
 /* The matrix tiers that the emulator runs, best first: NVIDIA's and RDNA's with warps of 32, and
  * CDNA's with warps of 64. */
+#include "backends/cuda/sm80/kernels.h"
 #include "backends/cuda/sm80/matrix.h"
 #include "backends/cuda/sm80/quant_gemv.h"
 #include "backends/cuda/sm80/stream/groups/entry.h"
+#include "backends/cuda/sm90/kernels.h"
 #include "backends/gpu/gemm/matrix_tier.h"
 #include "backends/gpu/gemm/router_gemv.h"
 #include "backends/hip/matrix.h"
@@ -13,6 +15,19 @@ int moe_emulator_persistent_blocks;
 
 namespace moe
 {
+
+#if MOE_EMULATOR_MATRIX && MOE_EMULATOR_WARP == 32
+const RowGemmKernel sm80::stream_gemm = stream::packs::entry<emulator::Sm80Isa>(port::tier_sm80);
+const RowGemmKernel sm80::stream_groups =
+    stream::groups::entry<emulator::Sm80Isa, stream::groups::Planes>(port::tier_sm80);
+#endif
+
+#ifdef MOE_EMULATOR_SM90
+#define MOE_IF_SM90(...) __VA_ARGS__,
+#else
+#define MOE_IF_SM90(...)
+#endif
+
 namespace
 {
 
@@ -27,20 +42,21 @@ constexpr MatrixTier<amd::Wmma<emulator::WmmaIsa>, amd::WmmaShape, amd::GemvShap
 constexpr MatrixTier<amd::Wmma<emulator::Wmma12Isa>, amd::WmmaShape, amd::GemvShape>
     wmma12(port::tier_wmma12, "wmma12/gemv", "wmma12/row_gemm", "wmma12/reduce_gemm");
 constexpr RowGemmKernel quant = sm80::QuantGemv<emulator::Sm80Isa>::entry(port::tier_sm80);
-constexpr RowGemmKernel stream = sm80::stream::packs::entry<emulator::Sm80Isa>(port::tier_sm80);
-constexpr RowGemmKernel groups =
-    sm80::stream::groups::entry<emulator::Sm80Isa, sm80::stream::groups::Planes>(port::tier_sm80);
 constexpr RowGemmKernel gguf =
     sm80::stream::groups::entry<emulator::Sm80Isa, sm80::stream::groups::Blocks>(port::tier_sm80);
 constexpr RowGemmKernel router = RouterGemv::entry("sm80/router_gemv", port::tier_sm80);
 constexpr RowGemmKernel grouped_rows = grouped::row_entry<emulator::GroupedGemm>();
 constexpr ReduceGemmKernel grouped_sums = grouped::reduce_entry<emulator::GroupedGemm>();
+/* clang-format off */
 const RowGemmKernel *const row_gemms[] = {
-    &router,      &stream,          &groups,       &gguf,      &quant,
-    &mma.gemv,    &grouped_rows,    &mma.row_gemm, &wmma.gemv, &wmma.row_gemm,
-    &wmma12.gemv, &wmma12.row_gemm, nullptr};
-const ReduceGemmKernel *const reduce_gemms[] = {&grouped_sums, &mma.reduce_gemm, &wmma.reduce_gemm,
-                                                &wmma12.reduce_gemm, nullptr};
+    MOE_IF_SM90(&sm90::fp8_row_gemm, &sm90::quant_row_gemm)
+    &router, &sm80::stream_gemm, &sm80::stream_groups, &gguf, &quant, &mma.gemv,
+    MOE_IF_SM90(&sm90::row_gemm, &sm90::fp32_row_gemm)
+    &grouped_rows, &mma.row_gemm, &wmma.gemv, &wmma.row_gemm, &wmma12.gemv, &wmma12.row_gemm, nullptr};
+const ReduceGemmKernel *const reduce_gemms[] = {
+    MOE_IF_SM90(&sm90::reduce_gemm, &sm90::fp32_reduce_gemm)
+    &grouped_sums, &mma.reduce_gemm, &wmma.reduce_gemm, &wmma12.reduce_gemm, nullptr};
+/* clang-format on */
 #else
 constexpr MatrixTier<amd::Mfma<emulator::MfmaIsa>, amd::MfmaShape, amd::GemvShape>
     mfma(port::tier_mfma, "mfma/gemv", "mfma/row_gemm", "mfma/reduce_gemm");

@@ -16,9 +16,11 @@ __device__ inline int uniform(int value)
 
 /* Has an address computed here and kept, rather than worked out again where it is used. */
 template <typename T>
-__device__ inline void keep(const T *&address)
+__device__ inline void keep([[maybe_unused]] const T *&address)
 {
+#ifdef __CUDACC__
     asm volatile("" : "+l"(address));
+#endif
 }
 
 __device__ inline void keep(uint32_t &value)

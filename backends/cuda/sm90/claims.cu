@@ -9,7 +9,7 @@ namespace
  * before. A memset would cost that overlap. */
 __global__ void zero_counter(uint32_t *counter)
 {
-    asm volatile("griddepcontrol.launch_dependents;");
+    let_next_kernel_start();
     port::enter_kernel();
     *counter = 0;
 }
@@ -21,7 +21,7 @@ moe_status prepare_claims(moe_launch *launch, int64_t turns, Grid *grid, uint32_
     const int64_t clusters = lesser<int64_t>(turns, persistent_clusters(launch, cluster_size));
     *grid = {clusters * cluster_size, block_threads, sizeof(Shared), 1, cluster_size};
     *counter = turns > clusters ? scratch_of<uint32_t>(launch) : nullptr;
-    return *counter ? enqueue(launch, zero_counter, {1, 1}, *counter) : MOE_OK;
+    return *counter ? enqueue(launch, zero_counter, {1, 32}, *counter) : MOE_OK;
 }
 
 } // namespace moe::sm90

@@ -89,8 +89,7 @@ struct Product {
 
     __device__ static Product start()
     {
-        extern __shared__ __align__(1024) char sm90_shared[];
-        auto &state = *reinterpret_cast<Shared<Extra> *>(sm90_shared);
+        auto &state = *reinterpret_cast<Shared<Extra> *>(shared_for_boxes());
         if (threadIdx.x < stages) {
             barrier_init(shared_address(&state.full[threadIdx.x]), 128);
             barrier_init(shared_address(&state.empty[threadIdx.x]), 256);

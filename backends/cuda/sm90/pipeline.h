@@ -54,12 +54,9 @@ struct Shared {
     };
 };
 
-/* Swizzled boxes start on 1024 bytes, which dynamic shared memory does when a kernel has no other.
- */
 __device__ inline Shared &shared_state()
 {
-    extern __shared__ __align__(1024) char sm90_shared[];
-    return *reinterpret_cast<Shared *>(sm90_shared);
+    return *reinterpret_cast<Shared *>(shared_for_boxes());
 }
 
 /* A position in the ring. */

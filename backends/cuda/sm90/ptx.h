@@ -11,6 +11,19 @@ namespace moe::sm90
 
 using port::shared_address;
 
+/* Swizzled boxes start on 1024 bytes, which dynamic shared memory does when a kernel has no other.
+ */
+__device__ inline char *shared_for_boxes()
+{
+    extern __shared__ __align__(1024) char sm90_shared[];
+    return sm90_shared;
+}
+
+__device__ inline void let_next_kernel_start()
+{
+    asm volatile("griddepcontrol.launch_dependents;");
+}
+
 /* True in one lane of a converged warp, always the same one. */
 __device__ inline bool elect_one()
 {

@@ -4,7 +4,7 @@
 
 #include <cuda.h>
 
-#include "backends/cuda/sm90/wgmma.h"
+#include "backends/cuda/sm90/swizzle.h"
 #include "backends/gpu/support/launch.h"
 #include "backends/gpu/support/operands.h"
 

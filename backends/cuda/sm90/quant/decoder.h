@@ -159,7 +159,7 @@ struct Decoder<Format, T, true> {
 #pragma unroll
         for (int i = 0; i < packs; i++)
             sm80::Isa::ldmatrix<true>(
-                (ring.b() + first_pack ^ 16 * i) + block * block_depth * Box::line_bytes, words[i]);
+                ((ring.b() + first_pack) ^ 16 * i) + block * block_depth * Box::line_bytes, words[i]);
         const uint32_t whole = Box::by_line ? 0 : load_shared<4>(scales);
 #pragma unroll
         for (int eight = 0; eight < 4; eight++) {
