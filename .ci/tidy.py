@@ -31,9 +31,14 @@ def main(build: Path) -> int:
         if Path(entry["file"]).exists()
     }
     entries = list(readings.values())
-    # The analyser takes nearly all of the time, so of the shared kernels it gets one reading each.
+    # The analyser takes nearly all of the time, so of the shared kernels it gets one reading each,
+    # and of Hopper's none.
     last = {entry["file"]: entry for entry in entries}
-    analyse = [entry is last[entry["file"]] or entry["file"].endswith(".cpp") for entry in entries]
+    analyse = [
+        (entry is last[entry["file"]] or entry["file"].endswith(".cpp"))
+        and "/sm90/" not in entry["file"]
+        for entry in entries
+    ]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         failures = list(pool.map(passes, entries, analyse)).count(False)
     print(f"clang-tidy: {len(readings)} readings, {failures} with findings")

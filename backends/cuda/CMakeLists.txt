@@ -59,7 +59,7 @@ moe_cuda_kernels(portable FROM 75 SOURCES ${MOE_GPU_SOURCES})
 include(sm90/sources.cmake)
 moe_cuda_kernels(sm90 ONLY 90a SOURCES ${MOE_SM90_SOURCES})
 moe_cuda_kernels(sm80 FROM 80 SOURCES
-  sm80/gemv.cu sm80/quant_gemv.cu sm80/reduce_gemm.cu sm80/row_gemm.cu
+  sm80/gemv.cu sm80/narrow_gemms.cu sm80/quant_gemv.cu sm80/reduce_gemm.cu sm80/row_gemm.cu
   sm80/stream/packs/gemm.cu sm80/stream/groups/blocks.cu sm80/stream/groups/planes.cu)
 
 include(Cutlass.cmake)

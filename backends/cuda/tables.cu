@@ -22,6 +22,7 @@ const RowGemmKernel *const *port_row_gemms()
         &sm80::stream_gguf,
         &sm80::quant_gemv,
         &sm80::gemv,
+        &sm80::tall_row_gemm,
         &sm90::row_gemm,
         &sm90::fp32_row_gemm,
 #if MOE_CUTLASS_BUILT
@@ -36,6 +37,8 @@ const RowGemmKernel *const *port_row_gemms()
 const ReduceGemmKernel *const *port_reduce_gemms()
 {
     static const ReduceGemmKernel *const table[] = {
+        &sm80::tall_reduce_gemm,
+        &sm80::wide_reduce_gemm,
         &sm90::reduce_gemm,
         &sm90::fp32_reduce_gemm,
 #if MOE_CUTLASS_BUILT

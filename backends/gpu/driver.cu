@@ -195,7 +195,8 @@ const char *kernel_for(moe_op op)
 int32_t query(void *opened, moe_op op, const moe_desc *desc, moe_answer *answer)
 {
     const Device &device = *static_cast<Device *>(opened);
-    if (desc->extras & ~(known_extras | MOE_EXTRA_QUANTIZED | MOE_EXTRA_ENCODING | MOE_EXTRA_FP8) ||
+    if (desc->extras & ~(known_extras | MOE_EXTRA_QUANTIZED | MOE_EXTRA_ENCODING | MOE_EXTRA_FP8 |
+                         MOE_EXTRA_ADAPTER) ||
         !moe_knows_formats(op, desc))
         return 0;
     if (op == MOE_OP_ROW_GEMM)

@@ -1,12 +1,17 @@
 /* The three forms of a GEMM: whole, without its epilogue, and plain. Core offers them to the driver
  * in that order, and runs what is left over as separate kernels. A quantised weight that the driver
- * takes in neither of the first two is dequantised, and the offers start again. */
+ * takes in neither of the first two is dequantised, and the offers start again. An adapter that it
+ * takes in neither becomes an addend. */
 #include "core/gemm/fusion.h"
 #include "core/quant/dequantise.h"
 #include "core/quant/weight.h"
 #include "core/runtime/kernels.h"
 
 enum { EPILOGUES = MOE_EXTRA_ACTIVATION | MOE_EXTRA_GRADIENT };
+
+/* Up to so many rows an expert, on average, reading the weights sets the pace. An adapter's addend
+ * then costs little, and leaves the GEMM to a driver's decoding kernels. */
+enum { DECODING_ROWS = 64 };
 
 static bool may_fuse(const moe_call *call, uint32_t extras)
 {
@@ -52,6 +57,8 @@ static moe_row_gemm_desc finished(moe_row_gemm_desc desc)
         *extras |= MOE_EXTRA_BIAS;
     if (moe_present(&desc.addend))
         *extras |= MOE_EXTRA_ADDEND;
+    if (moe_present(&desc.low_in))
+        *extras |= MOE_EXTRA_ADAPTER;
     if (moe_present(&desc.scale))
         *extras |= MOE_EXTRA_SCALE;
     if (moe_present(&desc.a_scale))
@@ -173,27 +180,69 @@ bool moe_row_gemm_is_taken(moe_call *call, moe_row_gemm_desc desc)
             moe_row_gemm_is_taken_whole(call, without_epilogue(desc, product)));
 }
 
+static moe_row_gemm_desc without_adapter(moe_row_gemm_desc desc)
+{
+    desc.low_in = desc.low_weight = MOE_ABSENT;
+    return desc;
+}
+
+/* The addend is on the workspace. */
+static moe_row_gemm_desc adapter_as_addend(moe_call *call, moe_row_gemm_desc desc)
+{
+    desc.addend = moe_take(call, desc.in.dtype, desc.map.rows, product_width(&desc));
+    run_product(
+        call, "adapter out",
+        (moe_row_gemm_desc){
+            .map = desc.map, .in = desc.low_in, .weight = desc.low_weight, .out = desc.addend});
+    return without_adapter(desc);
+}
+
+/* A workspace must serve every smaller batch, which may need an addend and an unfused product. */
+static void leave_room_for_addend(moe_call *call, const moe_row_gemm_desc *desc)
+{
+    const int64_t most = (int64_t)desc->map.experts * DECODING_ROWS;
+    for (int i = 0; i < 2; i++)
+        moe_take(call, desc->in.dtype, desc->map.rows < most ? desc->map.rows : most,
+                 product_width(desc));
+}
+
+static bool is_better_as_addend(moe_call *call, const moe_row_gemm_desc *desc)
+{
+    const bool has_few_rows = desc->map.rows <= (int64_t)desc->map.experts * DECODING_ROWS;
+    return (has_few_rows && !(call->context.flags & MOE_BATCH_INVARIANT)) ||
+           (moe_is_quantised(&desc->weight) && !moe_row_gemm_is_taken(call, *desc) &&
+            moe_row_gemm_is_taken(call, without_adapter(*desc)));
+}
+
 static void run_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
 {
-    if (!(desc.head.extras & EPILOGUES)) {
-        run_product(call, step, desc);
-        return;
-    }
+    const int64_t mark = call->top;
+    if (moe_present(&desc.low_in) && moe_row_gemm_is_taken(call, desc))
+        leave_room_for_addend(call, &desc);
+    else if (moe_present(&desc.low_in))
+        desc = adapter_as_addend(call, desc);
     moe_row_gemm_desc whole = finished(desc);
-    if (!launch_whole(call, step, MOE_OP_ROW_GEMM, &whole.head))
+    if (!(desc.head.extras & EPILOGUES))
+        run_product(call, step, desc);
+    else if (!launch_whole(call, step, MOE_OP_ROW_GEMM, &whole.head))
         run_unfused(call, step, &desc);
+    call->top = mark;
 }
 
 void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
 {
     if (desc.map.rows == 0)
         return;
+    const int64_t mark = call->top;
+    if (moe_present(&desc.low_in) && is_better_as_addend(call, &desc))
+        desc = adapter_as_addend(call, desc);
     if (moe_is_quantised(&desc.weight) && !moe_row_gemm_is_taken(call, desc)) {
         desc.head.flags &= ~(uint32_t)MOE_SETTLED;
         moe_dequantise_and_run(call, step, &desc, run_row_gemm);
     } else {
         run_row_gemm(call, step, desc);
     }
+    call->top = mark;
 }
 
 /* out (+)= sums, where `out` is a matrix with any strides. */

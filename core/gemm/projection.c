@@ -61,43 +61,60 @@ static moe_tensor to_rank(moe_call *call, const moe_row_map *map, moe_tensor in,
     return out;
 }
 
-/* out = outer * (inner * in) + addend, for the rows and the input of `desc`. */
-static void adapt(moe_call *call, const moe_row_gemm_desc *desc, moe_tensor inner, moe_tensor outer,
+/* out = weight * low + addend, for an adapter that cannot be offered with its GEMM. */
+static void adapt(moe_call *call, const moe_row_gemm_desc *desc, moe_tensor low, moe_tensor weight,
                   moe_tensor out)
 {
-    const int64_t mark = call->top;
-    const moe_tensor narrow = to_rank(call, &desc->map, desc->in, desc->in_at, inner);
     moe_row_gemm(
         call, "adapter out",
         (moe_row_gemm_desc){
-            .map = desc->map, .in = narrow, .weight = outer, .addend = desc->addend, .out = out});
-    call->top = mark;
+            .map = desc->map, .in = low, .weight = weight, .addend = desc->addend, .out = out});
+}
+
+static moe_tensor joined_addend(moe_call *call, const moe_row_gemm_desc *desc,
+                                const moe_projection *const parts[2])
+{
+    const int64_t width = desc->weight.shape[1];
+    const moe_tensor addend = moe_take(call, desc->in.dtype, desc->map.rows, 2 * width);
+    const int64_t mark = call->top;
+    for (int64_t i = 0; i < 2; i++) {
+        const moe_tensor own = moe_columns(addend, i * width, width);
+        if (has_adapter(parts[i]))
+            adapt(call, desc, to_rank(call, &desc->map, desc->in, desc->in_at, parts[i]->lora_a),
+                  parts[i]->lora_b, own);
+        else
+            moe_fill(call, own, 0);
+        call->top = mark;
+    }
+    return addend;
 }
 
 void moe_project(moe_call *call, const char *step, moe_row_gemm_desc desc,
                  const moe_projection *first, const moe_projection *second)
 {
     const int64_t mark = call->top;
-    if (has_adapter(first) || has_adapter(second)) {
-        const moe_projection *const parts[] = {first, second};
-        const int64_t count = has_weight(second) ? 2 : 1;
-        const int64_t width = first->weight.shape[1];
-        const moe_tensor addend = moe_take(call, desc.in.dtype, desc.map.rows, count * width);
-        for (int64_t i = 0; i < count; i++) {
-            const moe_tensor own = moe_columns(addend, i * width, width);
-            if (has_adapter(parts[i]))
-                adapt(call, &desc, parts[i]->lora_a, parts[i]->lora_b, own);
-            else
-                moe_fill(call, own, 0);
-        }
-        desc.addend = addend;
+    desc = moe_projection_gemm(desc, first, second);
+    if (has_weight(second) && (has_adapter(first) || has_adapter(second))) {
+        desc.addend = joined_addend(call, &desc, (const moe_projection *[]){first, second});
+    } else if (has_adapter(first)) {
+        desc.low_in = to_rank(call, &desc.map, desc.in, desc.in_at, first->lora_a);
+        desc.low_weight = first->lora_b;
     }
-    moe_row_gemm(call, step, moe_projection_gemm(desc, first, second));
+    moe_row_gemm(call, step, desc);
     call->top = mark;
 }
 
+moe_tensor moe_projection_d_low(moe_call *call, const moe_projection *projection,
+                                const moe_projection_pass *pass)
+{
+    return has_adapter(projection) ? to_rank(call, &pass->map, pass->d_out, pass->d_out_at,
+                                             moe_tensor_transpose(projection->lora_b))
+                                   : MOE_ABSENT;
+}
+
 void moe_project_back(moe_call *call, const char *step, moe_row_gemm_desc desc,
-                      const moe_projection *first, const moe_projection *second)
+                      const moe_projection *first, const moe_projection *second,
+                      const moe_tensor *d_lows)
 {
     const int64_t mark = call->top;
     const moe_projection *const parts[] = {first, second};
@@ -105,11 +122,19 @@ void moe_project_back(moe_call *call, const char *step, moe_row_gemm_desc desc,
     for (int64_t i = 0; i < 2; i++) {
         if (!has_adapter(parts[i]))
             continue;
-        moe_row_gemm_desc own = desc;
-        own.in = moe_columns(desc.in, i * shape[1], shape[1]);
-        desc.addend = moe_take(call, desc.in.dtype, desc.map.rows, shape[2]);
-        adapt(call, &own, moe_tensor_transpose(parts[i]->lora_b),
-              moe_tensor_transpose(parts[i]->lora_a), desc.addend);
+        const moe_projection_pass own = {.map = desc.map,
+                                         .d_out_at = desc.in_at,
+                                         .d_out = moe_columns(desc.in, i * shape[1], shape[1])};
+        const moe_tensor low = d_lows ? d_lows[i] : moe_projection_d_low(call, parts[i], &own);
+        const moe_tensor weight = moe_tensor_transpose(parts[i]->lora_a);
+        if (has_weight(second) || moe_present(&desc.addend)) {
+            const moe_tensor addend = moe_take(call, desc.in.dtype, desc.map.rows, shape[2]);
+            adapt(call, &desc, low, weight, addend);
+            desc.addend = addend;
+        } else {
+            desc.low_in = low;
+            desc.low_weight = weight;
+        }
     }
     desc.weight = moe_tensor_transpose(first->weight);
     desc.scaling = scaling_of(first);
@@ -155,8 +180,8 @@ void moe_projection_backward(moe_call *call, const char *const steps[2],
     /* Each of an adapter's gradients is the weight's, with one side brought down to its rank. */
     if (moe_present(&grads->d_lora_a)) {
         moe_reduce_gemm_desc desc = whole;
-        desc.left = to_rank(call, &pass->map, pass->d_out, pass->d_out_at,
-                            moe_tensor_transpose(projection->lora_b));
+        desc.left =
+            moe_present(&pass->d_low) ? pass->d_low : moe_projection_d_low(call, projection, pass);
         desc.left_at = MOE_AT_ROW;
         desc.out = grads->d_lora_a;
         moe_reduce_gemm(call, "d_lora_a", desc);

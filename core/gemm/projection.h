@@ -37,9 +37,11 @@ moe_row_gemm_desc moe_projection_gemm(moe_row_gemm_desc desc, const moe_projecti
 void moe_project(moe_call *call, const char *step, moe_row_gemm_desc desc,
                  const moe_projection *first, const moe_projection *second);
 
-/* The same way back, from the outputs' gradient in `desc.in`. */
+/* The same way back, from the outputs' gradient in `desc.in`. `d_lows` is optional, and has
+ * moe_projection_d_low of each projection. */
 void moe_project_back(moe_call *call, const char *step, moe_row_gemm_desc desc,
-                      const moe_projection *first, const moe_projection *second);
+                      const moe_projection *first, const moe_projection *second,
+                      const moe_tensor *d_lows);
 
 /* One pass through a projection, seen from behind. */
 typedef struct moe_projection_pass {
@@ -50,7 +52,13 @@ typedef struct moe_projection_pass {
     moe_tensor scaled_in; /* the input, already times its scale; see moe_projection_needs_in */
     moe_tensor scale;     /* optional: what multiplied the output */
     moe_tensor factors;   /* optional: the part of `scale` that scaled_in lacks */
+    moe_tensor d_low;     /* optional: moe_projection_d_low, if it has been made already */
 } moe_projection_pass;
+
+/* Returns d_out brought down to the adapter's rank, on the workspace, or nothing if there is no
+ * adapter. The gradients of the input and of lora_a are both made from it. */
+moe_tensor moe_projection_d_low(moe_call *call, const moe_projection *projection,
+                                const moe_projection_pass *pass);
 
 /* Returns what the input must be multiplied by to give scaled_in. That is the pass's scale, unless
  * the product could leave fp16's range: then it is the normalized scale, and `factors` is set. */

@@ -84,12 +84,12 @@ static void lower_input_grads(moe_call *call, const gemm *g, const moe_projectio
         back.out_at = args->in_at;
         back.scale = args->weights;
         back.out = grads->d_in;
-        moe_project_back(call, "gemm d_in", back, &g->projection, NULL);
+        moe_project_back(call, "gemm d_in", back, &g->projection, NULL, NULL);
         return;
     }
 
     back.out = moe_take(call, args->in.dtype, g->map.rows, args->in.shape[1]);
-    moe_project_back(call, "gemm d_in", back, &g->projection, NULL);
+    moe_project_back(call, "gemm d_in", back, &g->projection, NULL, NULL);
     if (moe_present(&grads->d_weights)) {
         const bool has_bias = moe_present(&g->projection.bias);
         const moe_tensor partial = has_bias ? moe_take(call, moe_real_dtype(args->in.dtype),

@@ -56,7 +56,7 @@ void moe_input_weight_d_z(moe_call *call, const moe_mlp_pass *pass, moe_tensor d
         moe_project_back(
             call, "d_z",
             (moe_row_gemm_desc){.map = map, .in_at = MOE_AT_TOKEN, .in = d_y, .out = wide.d_a},
-            &down, NULL);
+            &down, NULL, NULL);
         wide.z = moe_take(call, MOE_F32, map.rows, units * moe_act_inputs(&mlp->act));
         wide.d_z = moe_take(call, MOE_F32, map.rows, wide.z.shape[1]);
         copy_units(call, pass, pass->z, first, wide.z, true);
@@ -85,7 +85,7 @@ void moe_input_weight_grad(moe_call *call, const moe_mlp_pass *pass, moe_tensor 
         const moe_projection up = moe_projection_inputs(mlp->up, first, columns);
         const moe_tensor product = moe_take(call, MOE_F32, map.rows, columns);
         moe_project_back(call, "d_x", (moe_row_gemm_desc){.map = map, .in = d_z, .out = product},
-                         &gate, &up);
+                         &gate, &up, NULL);
         if (moe_present(&d_rows))
             moe_gather(call, (moe_gather_desc){.map = map,
                                                .in = product,

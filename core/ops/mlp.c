@@ -157,6 +157,7 @@ static void lower_down_grads(moe_call *call, const moe_mlp_pass *pass,
         const moe_tensor partial =
             adds_bias ? moe_take(call, moe_real_dtype(d_y.dtype), d_y.shape[0], map->top_k)
                       : d_scale;
+        down.d_low = moe_projection_d_low(call, &mlp->down, &down);
         moe_project_back(
             call, "d_z",
             (moe_row_gemm_desc){.head.extras = MOE_EXTRA_GRADIENT,
@@ -170,7 +171,7 @@ static void lower_down_grads(moe_call *call, const moe_mlp_pass *pass,
                                 .scaled_a = down.scaled_in,
                                 .d_scale = partial,
                                 .a_scale = moe_present(&down.factors) ? a_scale : MOE_ABSENT},
-            &mlp->down, NULL);
+            &mlp->down, NULL, &down.d_low);
         if (adds_bias)
             moe_projection_add_bias_dot(call, &down, mlp->down.bias, partial, d_scale);
     } else if (moe_present(&down.scaled_in)) {
@@ -187,18 +188,27 @@ static void lower_down_grads(moe_call *call, const moe_mlp_pass *pass,
     call->top = mark;
 }
 
+/* If `d_lows` is given, it gets each projection's d_low, which stays on the workspace. */
 static void lower_gate_up_grads(moe_call *call, const moe_mlp_pass *pass,
-                                const moe_mlp_grads_checked *grads, moe_tensor d_z)
+                                const moe_mlp_grads_checked *grads, moe_tensor d_z,
+                                moe_tensor *d_lows)
 {
     static const char *const steps[] = {"gate_up d_weight", "gate_up d_bias"};
-    const int64_t outputs = pass->mlp->gate_up.weight.shape[1];
+    const moe_projection *const parts[] = {&pass->mlp->gate_up, &pass->mlp->up};
+    const int64_t outputs = parts[0]->weight.shape[1];
+    moe_projection_pass own = {.map = pass->map};
+    for (int i = 0; d_lows && i < 2; i++) {
+        own.d_out = moe_columns(d_z, i * outputs, outputs);
+        d_lows[i] = moe_projection_d_low(call, parts[i], &own);
+    }
     const int64_t mark = call->top;
-    moe_projection_pass first = {.map = pass->map, .d_out = moe_columns(d_z, 0, outputs)};
     if (moe_projection_needs_in(&grads->gate_up) || moe_projection_needs_in(&grads->up))
-        first.scaled_in = take_input(call, pass, &first.in_at);
-    moe_projection_backward(call, steps, &pass->mlp->gate_up, &first, &grads->gate_up);
-    first.d_out = moe_columns(d_z, outputs, outputs);
-    moe_projection_backward(call, steps, &pass->mlp->up, &first, &grads->up);
+        own.scaled_in = take_input(call, pass, &own.in_at);
+    for (int i = 0; i < 2; i++) {
+        own.d_out = moe_columns(d_z, i * outputs, outputs);
+        own.d_low = d_lows ? d_lows[i] : MOE_ABSENT;
+        moe_projection_backward(call, steps, parts[i], &own, i ? &grads->up : &grads->gate_up);
+    }
     call->top = mark;
 }
 
@@ -221,8 +231,10 @@ moe_tensor moe_mlp_backward(moe_call *call, const moe_mlp_pass *pass,
     if (moe_present(&d_y))
         lower_down_grads(call, pass, &grads->down, d_y, rounds_less ? MOE_ABSENT : d_z,
                          scales_input ? MOE_ABSENT : d_scale);
-    lower_gate_up_grads(call, pass, grads, d_z);
-    if (!wants_d_x && !scales_input)
+    const bool needs_d_rows = wants_d_x || scales_input;
+    moe_tensor d_lows[2];
+    lower_gate_up_grads(call, pass, grads, d_z, needs_d_rows && !rounds_less ? d_lows : NULL);
+    if (!needs_d_rows)
         return MOE_ABSENT;
 
     const moe_tensor d_rows = moe_take(call, dtype, pass->map.rows, pass->x.shape[1]);
@@ -231,7 +243,7 @@ moe_tensor moe_mlp_backward(moe_call *call, const moe_mlp_pass *pass,
         return wants_d_x ? d_rows : MOE_ABSENT;
     }
     moe_project_back(call, "d_x", (moe_row_gemm_desc){.map = pass->map, .in = d_z, .out = d_rows},
-                     &mlp->gate_up, &mlp->up);
+                     &mlp->gate_up, &mlp->up, d_lows);
     if (scales_input)
         moe_row_dot(call, (moe_row_dot_desc){.map = pass->map,
                                              .right_at = MOE_AT_TOKEN,

@@ -75,7 +75,7 @@ moe_tensor moe_router_backward(moe_call *call, const moe_router *router, const m
             call, "router d_x",
             (moe_row_gemm_desc){
                 .map = *tokens, .in = route.d_logits, .addend = grads->addend, .out = d_x},
-            &router->projection, NULL);
+            &router->projection, NULL, NULL);
     call->top = mark;
     return d_x;
 }

@@ -49,6 +49,7 @@ static moe_row_gemm_desc dequantise_batch(moe_call *call, moe_row_gemm_desc desc
     desc.map.offsets = moe_slice(desc.map.offsets, first, end - first + 1);
     desc.bias = moe_slice(desc.bias, first, end - first);
     desc.bias2 = moe_slice(desc.bias2, first, end - first);
+    desc.low_weight = moe_slice(desc.low_weight, first, end - first);
     desc.weight =
         dequantise(call, &desc.map, first, desc.weight, desc.scaling, desc.encoding, desc.in.dtype);
     desc.weight2 = dequantise(call, &desc.map, first, desc.weight2, desc.scaling2, desc.encoding2,

@@ -108,7 +108,8 @@ enum {
     MOE_EXTRA_QUANTIZED = 1 << 9,   /* the weights are codes; if declined, core calls `widen` */
     MOE_EXTRA_NORMALIZED = 1 << 10, /* beside fp16, a_scale or factors: see moe_normalize_desc */
     MOE_EXTRA_ENCODING = 1 << 11,   /* of a quantised weight, in `widen` too: see moe_encoding */
-    MOE_EXTRA_FP8 = 1 << 12         /* FP8 arithmetic: see in_scales */
+    MOE_EXTRA_FP8 = 1 << 12,        /* FP8 arithmetic: see in_scales */
+    MOE_EXTRA_ADAPTER = 1 << 13     /* low_in and low_weight */
 };
 
 /* Under FP8 arithmetic, this many neighbouring elements of a vector share a scale. */
@@ -154,6 +155,10 @@ typedef struct moe_row_gemm_desc {
      * dense fp32 [rows,runs]. The weights and the codes start on 16 bytes. */
     moe_tensor in_scales;
     moe_tensor out_scales;
+    /* Under MOE_EXTRA_ADAPTER, v also has low_weight[e] * low_in[r], as further terms of the same
+     * sum. Both are of the storage type. It never comes with a join, ids or an addend. */
+    moe_tensor low_in;     /* vectors at rows, of the adapter's rank R */
+    moe_tensor low_weight; /* [E,N,R] */
 } moe_row_gemm_desc;
 
 /* out[e] (+)= the sum over expert e's rows of left (x) right. An expert with no rows gives zeros.

@@ -24,6 +24,14 @@ class LoRA:
 Weight = Tensor | Quantised | LoRA
 
 
+def _laid_out_as(base: Tensor | Quantised, factor: Tensor) -> Tensor:
+    """A GPU adds an adapter's terms inside the main GEMM only if both run the same way."""
+    is_transposed = (
+        isinstance(base, Tensor) and min(base.ndim, factor.ndim) > 1 and base.stride(-1) != 1
+    )
+    return factor.mT.contiguous().mT if is_transposed else factor.contiguous()
+
+
 def make_projection(
     name: str, weight: Weight, bias: Tensor | None, total: Tensor | None, x: Tensor
 ) -> Projection:
@@ -46,5 +54,5 @@ def make_projection(
     check_tensor(name + ".b", weight.b)
     is_one = not isinstance(weight.scale, Tensor) and weight.scale == 1  # a tensor may be learning
     b = weight.b if is_one else weight.b * weight.scale
-    a, b = weight.a.to(x.dtype).contiguous(), b.to(x.dtype).contiguous()
+    a, b = (_laid_out_as(weight.base, factor.to(x.dtype)) for factor in (weight.a, b))
     return base._replace(lora_a=a, lora_b=b)

@@ -32,7 +32,9 @@ static const experts_case in_experts[] = {
     STREAMED("q8_0", 416, 96, FORMAT(Q8_0)),
     STREAMED("q4_k", 768, 256, FORMAT(Q4_K)),
     STREAMED("q6_k", 768, 256, FORMAT(Q6_K)),
+    {{"stream-shifted", BF16, NORMAL, SHIFTED, .dense = true}, {30, 128, 64, 3, 2}, HOT, FORWARD_ONLY, {{FORMAT(UINT4)}}},
 
+    {{"tiles-shifted", BF16, NORMAL, SHIFTED, .dense = true}, {90, 96, 64, 2, 2}, HOT, 0, {{FORMAT(NVFP4)}}},
     TILED("nvfp4", HALVES, FORMAT(NVFP4)),
     TILED("uint4", BF16, FORMAT(UINT4), .block = {1, 32}),
     TILED("uint4-zeros", F16, FORMAT(UINT4), .scales = MOE_F16, .zero_points = true),

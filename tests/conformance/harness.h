@@ -23,7 +23,8 @@ enum {
 typedef enum placement {
     ALIGNED, /* offsets and padded strides in multiples of 16 bytes, which matrix tiers take */
     ODD,     /* one element into the buffer, with odd padding */
-    PACKED   /* no padding, as a framework's own tensors */
+    PACKED,  /* no padding, as a framework's own tensors */
+    SHIFTED  /* the same, but one element in: a matrix tier accepts it, and then does not fit */
 } placement;
 
 /* The first member of every row of a table. The row runs once for each of its types. */

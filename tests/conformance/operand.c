@@ -57,7 +57,7 @@ static operand operand_new(check *c, const char *name, block_role role, moe_dtyp
         if (d > 0 && order != DENSE)
             span = padded_length(c->placement, span, element_bytes);
     }
-    const int64_t lead = c->placement == ALIGNED ? 48 : c->placement == ODD ? element_bytes : 0;
+    const int64_t lead = c->placement == ALIGNED ? 48 : c->placement == PACKED ? 0 : element_bytes;
     block *b = block_new(c, name, role, lead + span * element_bytes);
     t.memory = b->image;
     t.offset = GUARD_BYTES + lead;

@@ -5,6 +5,7 @@ typedef struct sizes_case {
     case_head head;
     int64_t hidden, width, experts, top_k;
     moe_dtype codes;
+    int64_t rank; /* of adapters */
 } sizes_case;
 
 static const sizes_case models[] = {
@@ -14,6 +15,10 @@ static const sizes_case models[] = {
     {{"mxfp4-many-experts", HALVES, SMALL}, 2880, 2880, 32, 4, MOE_E2M1},
     {{"fp8-few-experts", HALVES, SMALL}, 256, 128, 5, 2, MOE_E4M3},
     {{"fp8-many-experts", HALVES, SMALL}, 2048, 768, 128, 8, MOE_E4M3},
+    {{"adapters", HALVES, SMALL}, 2048, 768, 128, 8, 0, 16},
+    {{"adapters-few-experts", HALVES, SMALL}, 1024, 4096, 8, 2, 0, 64},
+    {{"adapters-mxfp4", HALVES, SMALL}, 2880, 2880, 32, 4, MOE_E2M1, 16},
+    {{"adapters-fp8", HALVES, SMALL}, 2048, 768, 128, 8, MOE_E4M3, 8},
 };
 
 static moe_projection shaped(const check *c, const sizes_case *row, int64_t outputs, int64_t inputs)
@@ -25,7 +30,19 @@ static moe_projection shaped(const check *c, const sizes_case *row, int64_t outp
         shape.scales = moe_tensor_3d(NULL, MOE_E8M0, row->experts, outputs, inputs / 32);
     if (dtype == MOE_E4M3)
         shape.scales = moe_tensor_3d(NULL, MOE_F32, row->experts, outputs / 128, inputs / 128);
+    if (row->rank) {
+        shape.lora_a = moe_tensor_3d(NULL, c->dtype, row->experts, row->rank, inputs);
+        shape.lora_b = moe_tensor_3d(NULL, c->dtype, row->experts, outputs, row->rank);
+    }
     return shape;
+}
+
+static moe_projection_grads gradients_of(const moe_projection *of)
+{
+    return (moe_projection_grads){.size = sizeof(moe_projection_grads),
+                                  .d_weight = of->lora_a.dtype ? (moe_tensor){0} : of->weight,
+                                  .d_lora_a = of->lora_a,
+                                  .d_lora_b = of->lora_b};
 }
 
 static int64_t workspace_for(check *c, const sizes_case *row, int64_t tokens, bool backward)
@@ -40,11 +57,10 @@ static int64_t workspace_for(check *c, const sizes_case *row, int64_t tokens, bo
                                    .ids = moe_tensor_2d(NULL, MOE_I32, tokens, row->top_k),
                                    .weights = moe_tensor_2d(NULL, MOE_F32, tokens, row->top_k),
                                    .y = x};
-    const moe_projection_grads d_gate_up = {.size = sizeof d_gate_up, .d_weight = gate_up.weight};
-    const moe_projection_grads d_down = {.size = sizeof d_down, .d_weight = down.weight};
+    const moe_projection_grads d_gate_up = gradients_of(&gate_up), d_down = gradients_of(&down);
     const moe_mlp_grads d_mlp = {.size = sizeof d_mlp, .gate_up = &d_gate_up, .down = &d_down};
     const moe_experts_grads grads = {.size = sizeof grads,
-                                     .experts = row->codes ? NULL : &d_mlp,
+                                     .experts = row->codes && !row->rank ? NULL : &d_mlp,
                                      .d_y = x,
                                      .d_x = x,
                                      .d_weights = args.weights};

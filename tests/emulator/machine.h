@@ -37,7 +37,7 @@ extern char *dynamic_shared; /* of the running block */
 extern int shared_bytes_in_use;
 
 /* Of a block of the running cluster, which must not have ended. */
-char *shared_of_block(int rank);
+char *shared_of_block(int other);
 int thread_in_cluster();
 
 /* Calls `thread` for every thread of the grid. Returns null, or else what went wrong. */

@@ -44,6 +44,13 @@ constexpr MatrixTier<amd::Wmma<emulator::Wmma12Isa>, amd::WmmaShape, amd::GemvSh
 constexpr RowGemmKernel quant = sm80::QuantGemv<emulator::Sm80Isa>::entry(port::tier_sm80);
 constexpr RowGemmKernel gguf =
     sm80::stream::groups::entry<emulator::Sm80Isa, sm80::stream::groups::Blocks>(port::tier_sm80);
+using Sm80Matrix = sm80::Matrix<emulator::Sm80Isa>;
+constexpr RowGemmKernel tall_rows =
+    MatrixRowGemm<Sm80Matrix, sm80::Tall>::narrow_entry("sm80/narrow_row_gemm", port::tier_sm80);
+constexpr ReduceGemmKernel tall_sums = MatrixReduceGemm<Sm80Matrix, sm80::Tall>::narrow_entry(
+    "sm80/narrow_reduce_gemm", port::tier_sm80);
+constexpr ReduceGemmKernel wide_sums = MatrixReduceGemm<Sm80Matrix, sm80::Wide>::narrow_entry(
+    "sm80/narrow_reduce_gemm", port::tier_sm80);
 constexpr RowGemmKernel router = RouterGemv::entry("sm80/router_gemv", port::tier_sm80);
 constexpr RowGemmKernel grouped_rows = grouped::row_entry<emulator::GroupedGemm>();
 constexpr ReduceGemmKernel grouped_sums = grouped::reduce_entry<emulator::GroupedGemm>();
@@ -51,9 +58,11 @@ constexpr ReduceGemmKernel grouped_sums = grouped::reduce_entry<emulator::Groupe
 const RowGemmKernel *const row_gemms[] = {
     MOE_IF_SM90(&sm90::fp8_row_gemm, &sm90::quant_row_gemm)
     &router, &sm80::stream_gemm, &sm80::stream_groups, &gguf, &quant, &mma.gemv,
+    &tall_rows,
     MOE_IF_SM90(&sm90::row_gemm, &sm90::fp32_row_gemm)
     &grouped_rows, &mma.row_gemm, &wmma.gemv, &wmma.row_gemm, &wmma12.gemv, &wmma12.row_gemm, nullptr};
 const ReduceGemmKernel *const reduce_gemms[] = {
+    &tall_sums, &wide_sums,
     MOE_IF_SM90(&sm90::reduce_gemm, &sm90::fp32_reduce_gemm)
     &grouped_sums, &mma.reduce_gemm, &wmma.reduce_gemm, &wmma12.reduce_gemm, nullptr};
 /* clang-format on */

@@ -11,7 +11,7 @@ import transformers
 
 import libmoe
 
-from . import experts, formats, layer, offload, quantised, routing, serving, sharing
+from . import adapters, experts, formats, layer, offload, quantised, routing, serving, sharing
 from .report import draw_chart, markdown
 from .timing import Row
 from .workload import MODELS
@@ -33,6 +33,7 @@ TABLES = {
     "forward": (experts.forward, TRAINED),
     "memory": (experts.memory, TRAINED),
     "variants": (experts.variants, ["gpt-oss-test", *TWO_MODELS, "fine-7b"]),
+    "adapters": (adapters.adapters, TWO_MODELS),
     "sweep": (experts.sweep, ["qwen3-30b"]),
     "layer": (layer.layer, ["gpt-oss-test"]),
     "shared": (sharing.shared, TWO_MODELS),

@@ -15,6 +15,9 @@ extern const RowGemmKernel gemv;
 extern const RowGemmKernel quant_gemv;
 extern const RowGemmKernel row_gemm;
 extern const ReduceGemmKernel reduce_gemm;
+extern const RowGemmKernel tall_row_gemm;
+extern const ReduceGemmKernel tall_reduce_gemm;
+extern const ReduceGemmKernel wide_reduce_gemm;
 
 } // namespace moe::sm80
 #endif

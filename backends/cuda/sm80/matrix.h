@@ -65,5 +65,15 @@ struct GemvShape {
     static constexpr int warps_down = 1, warps_across = 4, staged_rows = 32;
 };
 
+/* For an adapter's products. 60 KiB, so that three blocks share a multiprocessor of an H100. */
+template <int Rows, int Columns>
+struct Narrow {
+    static constexpr int rows = Rows, columns = Columns, depth = 64, stages = 3;
+    static constexpr int warps_down = Rows / 32, warps_across = Columns / 32, staged_rows = Rows;
+};
+
+using Tall = Narrow<128, 32>;
+using Wide = Narrow<32, 128>;
+
 } // namespace moe::sm80
 #endif

@@ -91,12 +91,14 @@ int splits_of(const Device &device, const moe_reduce_gemm_desc &desc)
 }
 
 /* What the kernel writes, as [groups, down, across]. */
-moe_tensor result_of(const moe_reduce_gemm_desc &desc, int splits, void *scratch)
+moe_tensor result_of(const moe_reduce_gemm_desc &desc, int splits, moe_buffer scratch)
 {
     const int64_t *shape = desc.out.shape;
-    const moe_tensor out =
-        splits > 1 ? moe_tensor_3d(scratch, MOE_F32, splits * shape[0], shape[1], shape[2])
-                   : desc.out;
+    moe_tensor out = desc.out;
+    if (splits > 1) {
+        out = moe_tensor_3d(scratch.memory, MOE_F32, splits * shape[0], shape[1], shape[2]);
+        out.offset = scratch.offset + counter_bytes;
+    }
     return is_swapped(desc) ? moe_tensor_transpose(out) : out;
 }
 
@@ -122,7 +124,7 @@ bool accepts(const Device &device, const moe_reduce_gemm_desc &desc, int64_t *sc
     *scratch_bytes = counter_bytes;
     if (splits > 1)
         *scratch_bytes += splits * shape[0] * shape[1] * shape[2] * int64_t(sizeof(float));
-    const moe_tensor result = result_of(desc, splits, nullptr);
+    const moe_tensor result = result_of(desc, splits, {});
     return runs_down(result) || runs_across_in_pairs(result);
 }
 
@@ -155,7 +157,7 @@ moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &des
     p.accumulate = desc.accumulate && p.splits == 1;
 
     const int groups = p.splits * desc.map.experts;
-    const moe_tensor out = result_of(desc, p.splits, scratch_of(launch) + counter_bytes);
+    const moe_tensor out = result_of(desc, p.splits, launch->scratch);
     p.tiles_down = int(ceil_div(out.shape[1], tile_height));
     p.tiles_across = int(ceil_div(out.shape[2], tile_width));
     p.out = data_of(out);

@@ -53,10 +53,11 @@ __device__ inline void multiply_rows(const RowParams &p, int warp)
 template <typename T, bool transposed, Epilogue kind>
 __global__ void __launch_bounds__(block_threads, 1) row_kernel(const __grid_constant__ RowParams p)
 {
+    using Boxes = PlainBoxes<transposed>;
     if (threadIdx.x == 32)
         prefetch_map(p.weight[0]);
     enter_block(p.in.gathered);
-    run_block([&](int warp) { load_rows<PlainBoxes<transposed>>(p, warp); },
+    run_block([&](int warp) { load_rows<Boxes, Boxes>(p, warp); },
               [&](int warp) { multiply_rows<T, transposed, kind>(p, warp); });
 }
 

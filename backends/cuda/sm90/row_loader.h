@@ -88,9 +88,10 @@ struct GatheredRows {
     }
 };
 
-/* Boxes of 16-bit weights. decoder.h has those of codes. */
+/* Boxes of 16-bit weights. quant/boxes.h has those of codes. */
 template <bool transposed>
 struct PlainBoxes {
+    static constexpr int depth = box;
     static constexpr int bytes = box_bytes;
     static constexpr int storing_lanes = 0;
     static constexpr bool copies_scales = false;
@@ -99,41 +100,45 @@ struct PlainBoxes {
     {
     }
 
-    __device__ static int2 corner(int depth, int column)
+    __device__ static int2 corner(int at, int column)
     {
-        return transposed ? int2{column, depth} : int2{depth, column};
+        return transposed ? int2{column, at} : int2{at, column};
     }
 };
 
-/* Calls `meanwhile` once the tile's first step is on its way. */
-template <typename Boxes, bool gathered, typename Meanwhile>
-__device__ inline void load_row_tile(const RowParams &p, Ring &ring, const FoundTile found,
-                                     int warp, Meanwhile meanwhile)
+/* Loads the steps of a tile's weights, or `is_low` those of its adapter. Calls `meanwhile` once
+ * the tile's first step is on its way. */
+template <typename Boxes, bool gathered, bool is_low, typename Meanwhile>
+__device__ inline void load_steps(const RowParams &p, Ring &ring, const FoundTile &found, int warp,
+                                  Meanwhile meanwhile)
 {
     const RowTile &tile = found.tile;
+    const Source &in = is_low ? p.low_in : p.in;
+    const int steps = is_low ? p.low_steps : p.weight_steps;
+    const int end = is_low ? in.width : p.depth;
     Boxes boxes(p, tile, warp);
     const Share share(warp, found.shared, gathered ? 0 : ceil_div(tile.rows, box),
                       2 * p.columns.halves_in(tile.across));
     const int column = p.columns.start_of(tile.across, warp);
     const int row = tile.first_row + share.a_index * box;
-    const CUtensorMap *weight = p.weight + p.columns.run_of(warp);
-    GatheredRows rows(p.in, found.slot);
+    const CUtensorMap *weight = (is_low ? p.low_weight : p.weight) + p.columns.run_of(warp);
+    GatheredRows rows(in, is_low ? tile.first_row + FoundTile::own_line() : found.slot);
     int depth = 0;     /* in the weight */
     int in_column = 0; /* the same, in the input */
 #pragma unroll 1
-    for (int step = 0; step < p.steps; step++, ring.step++) {
+    for (int step = 0; step < steps; step++, ring.step++) {
         ring.wait_until_empty();
         if (elect_one()) {
-            if (step == 0 && warp == 0)
+            if (!is_low && step == 0 && warp == 0)
                 ring.post(tile);
             const int2 corner = Boxes::corner(depth, column);
             share.load_b(ring, *weight, corner.x, corner.y, tile.expert);
             if (!gathered)
-                share.load_a(ring, p.in.boxes, in_column, row);
+                share.load_a(ring, in.boxes, in_column, row);
             share.announce(ring, !gathered, Boxes::bytes);
         }
         if (gathered)
-            rows.copy(p.in, ring.a(), tile.rows, in_column);
+            rows.copy(in, ring.a(), tile.rows, in_column);
         if constexpr (Boxes::copies_scales)
             boxes.copy_scales(ring, found.slot, step);
         if (gathered || Boxes::copies_scales)
@@ -143,20 +148,31 @@ __device__ inline void load_row_tile(const RowParams &p, Ring &ring, const Found
             boxes.fetch_scales(depth + box);
         }
 
-        const int columns = lesser(p.depth - depth, box);
+        const int columns = lesser(end - depth, Boxes::depth);
         in_column += columns;
         if (gathered)
             rows.advance(columns);
-        if ((depth += box) >= p.depth) {
+        if ((depth += Boxes::depth) >= end) {
             depth = 0;
             weight++;
         }
-        if (__builtin_expect(step == 0, false))
+        if (__builtin_expect(!is_low && step == 0, false))
             meanwhile();
     }
 }
 
-template <typename Boxes, bool gathered>
+template <typename Boxes, typename Low, bool gathered, typename Meanwhile>
+__device__ inline void load_row_tile(const RowParams &p, Ring &ring, const FoundTile found,
+                                     int warp, Meanwhile meanwhile)
+{
+    load_steps<Boxes, gathered, false>(p, ring, found, warp, meanwhile);
+    if constexpr (!is_same<Low, void>) {
+        if (__builtin_expect(p.low_steps > 0, false))
+            load_steps<Low, gathered, true>(p, ring, found, warp, meanwhile);
+    }
+}
+
+template <typename Boxes, typename Low, bool gathered>
 __device__ inline void load_row_tiles(const RowParams &p, int warp)
 {
     Ring ring;
@@ -170,17 +186,18 @@ __device__ inline void load_row_tiles(const RowParams &p, int warp)
     claims.request();
     FoundTile next = claim();
     while (next.tile.expert >= 0)
-        load_row_tile<Boxes, gathered>(p, ring, next, warp, [&] { next = claim(); });
+        load_row_tile<Boxes, Low, gathered>(p, ring, next, warp, [&] { next = claim(); });
     post_last_tile(ring, next.tile, gathered || Boxes::copies_scales, warp, Boxes::storing_lanes);
 }
 
-template <typename Boxes>
+/* `Low` is the Boxes of an adapter, if the kernel takes one. */
+template <typename Boxes, typename Low = void>
 __device__ inline void load_rows(const RowParams &p, int warp)
 {
     if (p.in.gathered)
-        load_row_tiles<Boxes, true>(p, warp);
+        load_row_tiles<Boxes, Low, true>(p, warp);
     else
-        load_row_tiles<Boxes, false>(p, warp);
+        load_row_tiles<Boxes, Low, false>(p, warp);
 }
 
 } // namespace moe::sm90

@@ -58,8 +58,8 @@ struct RowParams {
     RowMap map;
     uint32_t *counter; /* see claims.h */
     Columns columns;
-    int depth; /* of one weight */
-    int steps;
+    int depth;   /* of one weight */
+    int steps;   /* among which an epilogue is spread */
     int spacing; /* between slices: close enough to finish one tile's epilogue during the next */
     moe_place out_at;
     Floats bias[2]; /* by run */
@@ -85,6 +85,12 @@ struct RowParams {
     const void *zero_points[2]; /* these three complete `scales` */
     TensorScale tensor_scales[2];
     moe_dtype scale_dtype;
+
+    /* An adapter's steps follow the weight's. Beside codes they are half as deep, and are not among
+     * `steps`. */
+    int weight_steps, low_steps;
+    Source low_in;
+    CUtensorMap low_weight[2]; /* by run of columns */
 };
 
 /* A tile with no expert is the last, and has one empty step. */

@@ -102,6 +102,33 @@ moe_status set_operands(moe_launch *launch, const moe_row_gemm_desc &desc, RowPa
     return status;
 }
 
+int low_step_depth(const moe_row_gemm_desc &desc)
+{
+    return desc.head.extras & MOE_EXTRA_QUANTIZED ? box / 2 : box;
+}
+
+moe_status set_adapter(moe_launch *launch, const moe_row_gemm_desc &desc, RowParams *p)
+{
+    const int depth = low_step_depth(desc);
+    const bool transposed = is_transposed(desc);
+    p->low_steps = int(ceil_div(desc.low_in.shape[1], depth));
+    moe_status status = p->low_in.set(launch, desc.map, desc.low_in, MOE_AT_ROW);
+    for (int i = 0; i < columns_of(desc).runs && status == MOE_OK; i++) {
+        const moe_tensor weight = has_halves(desc) ? half_of(desc.low_weight, i) : desc.low_weight;
+        status = map_boxes(launch, as_stored(desc, weight), &p->low_weight[i],
+                           transposed ? box : depth, transposed ? depth : box);
+    }
+    return status;
+}
+
+/* Its weight must run the way that the GEMM's own does. */
+bool takes_adapter(const moe_row_gemm_desc &desc)
+{
+    return !(desc.head.extras & MOE_EXTRA_ADAPTER) ||
+           (Source::takes(desc.low_in) && can_map(desc.low_in) && vectors_in_packs(desc.low_in) &&
+            can_map(as_stored(desc, desc.low_weight)));
+}
+
 } // namespace
 
 Epilogue epilogue_of(const moe_row_gemm_desc &desc)
@@ -136,14 +163,15 @@ int64_t rows_scratch(const moe_row_gemm_desc &desc)
 
 bool rows_accept(const moe_row_gemm_desc &desc)
 {
-    constexpr uint32_t extras = (known_extras & ~MOE_EXTRA_IDS) | MOE_EXTRA_QUANTIZED;
+    constexpr uint32_t extras =
+        (known_extras & ~MOE_EXTRA_IDS) | MOE_EXTRA_QUANTIZED | MOE_EXTRA_ADAPTER;
     if (desc.head.extras & ~extras || size_of(desc.in.dtype) != 2 || !has_epilogue_for(desc))
         return false;
     const bool writes_packs = epilogue_of(desc) != Epilogue::wide;
     /* One token's vector is in packs whatever its width, but a batch of them would not be. */
     if (desc.head.flags & MOE_BATCH_INVARIANT && !vectors_in_packs(desc.in))
         return false;
-    return Source::takes(desc.in) && can_map(as_stored(desc, desc.weight)) &&
+    return Source::takes(desc.in) && takes_adapter(desc) && can_map(as_stored(desc, desc.weight)) &&
            (!present(desc.weight2) || can_map(as_stored(desc, desc.weight2))) &&
            (!(desc.head.extras & MOE_EXTRA_JOIN_IN) || desc.weight.shape[2] % 8 == 0) &&
            (!writes_packs || (slices_reach(desc.out) && columns_of(desc).width % 8 == 0)) &&
@@ -154,6 +182,7 @@ bool rows_accept(const moe_row_gemm_desc &desc)
 bool rows_fit(const moe_row_gemm_desc &desc)
 {
     return starts_on_pack(desc.in) && starts_on_pack(desc.weight) && starts_on_pack(desc.weight2) &&
+           starts_on_pack(desc.low_in) && starts_on_pack(desc.low_weight) &&
            (epilogue_of(desc) == Epilogue::wide || starts_on_pack(desc.out)) &&
            starts_on_pack(desc.addend) && starts_on_pack(desc.z) && starts_on_pack(desc.scaled_a);
 }
@@ -162,13 +191,16 @@ moe_status run_rows(moe_launch *launch, const moe_row_gemm_desc &desc, RowKernel
 {
     RowParams p = {};
     moe_status status = set_operands(launch, desc, &p);
+    if (status == MOE_OK && desc.head.extras & MOE_EXTRA_ADAPTER)
+        status = set_adapter(launch, desc, &p);
     if (status != MOE_OK)
         return status;
     const Epilogue kind = epilogue_of(desc);
     p.map = desc.map;
     p.columns = columns_of(desc);
     p.depth = int(desc.weight.shape[2]);
-    p.steps = ceil_div(p.depth, box) * (desc.head.extras & MOE_EXTRA_JOIN_IN ? 2 : 1);
+    p.weight_steps = ceil_div(p.depth, box) * (desc.head.extras & MOE_EXTRA_JOIN_IN ? 2 : 1);
+    p.steps = p.weight_steps + (low_step_depth(desc) == box ? p.low_steps : 0);
     const int slices = 2 * slices_for(kind) + (kind == Epilogue::gradient);
     p.spacing = lesser(p.steps, 4 * slices) * whole_step / slices;
     p.block_out = Divisor(greater(desc.scaling.block_out, 1));

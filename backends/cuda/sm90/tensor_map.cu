@@ -36,7 +36,7 @@ bool can_map(const moe_tensor &tensor)
 }
 
 moe_status map_boxes(moe_launch *launch, const moe_tensor &tensor, CUtensorMap *map,
-                     int line_length)
+                     int line_length, int lines)
 {
     const int size = size_of(tensor.dtype);
     const CUtensorMapSwizzle swizzle = line_length * size == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
@@ -50,7 +50,7 @@ moe_status map_boxes(moe_launch *launch, const moe_tensor &tensor, CUtensorMap *
         if (lengths[i] > 1)
             strides[i] = cuuint64_t(tensor.stride[d] * size);
     }
-    const cuuint32_t extent[3] = {cuuint32_t(line_length), box, 1};
+    const cuuint32_t extent[3] = {cuuint32_t(line_length), cuuint32_t(lines), 1};
     const cuuint32_t steps[3] = {1, 1, 1};
     const CUtensorMapDataType type = tensor.dtype == MOE_BF16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
                                      : size == 2              ? CU_TENSOR_MAP_DATA_TYPE_UINT16

@@ -109,6 +109,19 @@ bool is_better_unfused(const Device &device, const moe_row_gemm_desc &desc)
     return false;
 }
 
+/* Whether the kernel that is best without an adapter would be lost by fusing it. */
+bool is_better_with_addend(const Device &device, const moe_row_gemm_desc &desc)
+{
+    if (!(desc.head.extras & MOE_EXTRA_ADAPTER))
+        return false;
+    int64_t scratch;
+    const moe_row_gemm_desc product = without_epilogue(desc);
+    auto table = port_row_gemms();
+    while (*table && !takes(**table, device, without_adapter(product), &scratch))
+        table++;
+    return !*table || !takes(**table, device, product, &scratch);
+}
+
 template <typename Desc>
 unsigned tiers_in(Entries<Desc> table, const Device &device)
 {
@@ -130,12 +143,13 @@ bool query_row_gemm(const Device &device, const moe_row_gemm_desc &desc, moe_ans
 {
     if (desc.head.extras & MOE_EXTRA_FP8) /* which has no portable kernel, and needs none */
         return ask_port(port_row_gemms(), device, desc, answer);
-    if (is_better_unfused(device, desc) ||
+    if (is_better_unfused(device, desc) || is_better_with_addend(device, desc) ||
         (!ask_port(port_row_gemms(), device, desc, answer) && port_takes_simpler(device, desc)))
         return false;
-    /* The portable decoding kernel can stand in for a port's at any number of rows. */
+    /* The portable kernels can stand in for a port's with an adapter, and with codes at any number
+     * of rows. */
     return ask_portable(*portable_for(desc), device, desc, answer) ||
-           (answer->kernel && (desc.head.extras & MOE_EXTRA_QUANTIZED));
+           (answer->kernel && (desc.head.extras & (MOE_EXTRA_QUANTIZED | MOE_EXTRA_ADAPTER)));
 }
 
 bool query_reduce_gemm(const Device &device, const moe_reduce_gemm_desc &desc, moe_answer *answer)

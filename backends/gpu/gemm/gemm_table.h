@@ -59,6 +59,21 @@ inline int64_t depth_of(const moe_row_gemm_desc &desc)
     return desc.weight.shape[2] * (desc.head.extras & MOE_EXTRA_JOIN_IN ? 2 : 1);
 }
 
+/* Whether experts have matrices of the shape of an adapter's. Such a product waits for its wide
+ * operand, and most of a usual tile would be empty. */
+inline bool is_narrow(const moe_row_map &map, int64_t short_side, int64_t long_side)
+{
+    return present(map.offsets) && short_side <= 64 && long_side >= 256;
+}
+
+/* A kernel that takes an adapter judges it apart from the rest. */
+inline moe_row_gemm_desc without_adapter(moe_row_gemm_desc desc)
+{
+    desc.head.extras &= ~uint32_t(MOE_EXTRA_ADAPTER);
+    desc.low_in = desc.low_weight = moe_tensor{};
+    return desc;
+}
+
 /* Finishes a gradient epilogue. `parts` is real [tiles][map.rows], by row, and only rows that exist
  * are read. Each slot of d_scale gets its row's parts added in order, or 0 if it has no row. */
 moe_status add_scale_parts(moe_launch *launch, const moe_row_gemm_desc &desc, const void *parts,

@@ -100,6 +100,12 @@ struct MatrixReduceGemm {
         return {name, tier, accepts, fits, launch};
     }
 
+    /* For a Shape that is short one way. */
+    static constexpr ReduceGemmKernel narrow_entry(const char *name, int tier)
+    {
+        return {name, tier, accepts_narrow, fits, launch};
+    }
+
   private:
     static constexpr int threads = MatrixTile<Matrix, Shape, f16>::threads;
     static constexpr int shared_bytes = MatrixTile<Matrix, Shape, f16>::shared_bytes;
@@ -111,6 +117,14 @@ struct MatrixReduceGemm {
         return !(desc.head.extras & ~reduce_extras) && size_of(desc.left.dtype) == 2 &&
                vectors_in_packs(desc.left) && vectors_in_packs(desc.right) &&
                shared_bytes <= device.shared_limit;
+    }
+
+    static bool accepts_narrow(const Device &device, const moe_reduce_gemm_desc &desc,
+                               int64_t *scratch_bytes)
+    {
+        const int short_side = (Shape::rows < Shape::columns) != is_transposed(desc) ? 1 : 2;
+        return is_narrow(desc.map, desc.out.shape[short_side], desc.out.shape[3 - short_side]) &&
+               accepts(device, desc, scratch_bytes);
     }
 
     static bool fits(const moe_reduce_gemm_desc &desc)

@@ -64,16 +64,18 @@ struct CrossSource {
 
 /* Columns past the output's edge read the tile's first, and their sums go unused. */
 template <typename Layout, typename T, typename Tile>
-__device__ inline auto weight_source(const RowGemm<T, Gate> &p, const Tile &tile, int segment)
+__device__ inline auto weight_source(const RowGemm<T, Gate> &p, const Tile &tile, int segment,
+                                     int depth)
 {
     if constexpr (Layout::along_depth) {
-        LineSource<T, Layout> source = {{}, Layout::height, p.depth - Layout::column(0)};
+        LineSource<T, Layout> source = {{}, Layout::height, depth - Layout::column(0)};
 #pragma unroll
         for (int pass = 0; pass < Layout::passes; pass++)
             source.at[pass] = tile.line_or_first(p, segment, Layout::row(pass)) + Layout::column(0);
         return source;
     } else {
-        CrossSource<T, Layout> source = {{}, p.weights[0].stride[2], p.depth - Layout::row(0)};
+        CrossSource<T, Layout> source = {
+            {}, segment ? p.weights[1].stride[2] : p.weights[0].stride[2], depth - Layout::row(0)};
 #pragma unroll
         for (int span = 0; span < Layout::spans; span++)
             source.at[span] = tile.line_or_first(p, segment, Layout::column(span)) +
@@ -98,18 +100,23 @@ __global__ void __launch_bounds__((MatrixTile<Matrix, Shape, T>::threads))
 
         Product product;
 #pragma unroll 1
-        for (int segment = 0; segment < p.segments; segment++) {
+        for (int segment = 0; segment < p.segments + (p.rank > 0); segment++) {
+            const bool is_adapter = segment == p.segments;
+            const int depth = is_adapter ? p.rank : p.depth;
             LineSource<T, InLayout> in = {
-                {}, tile.count - InLayout::row(0), p.depth - InLayout::column(0)};
+                {}, tile.count - InLayout::row(0), depth - InLayout::column(0)};
 #pragma unroll
-            for (int pass = 0; pass < InLayout::passes; pass++)
-                in.at[pass] = p.in[list.in[lesser(InLayout::row(pass), tile.count - 1)]] +
-                              segment * p.depth + InLayout::column(0);
-            const auto weights = weight_source<WeightLayout>(p, tile, segment);
+            for (int pass = 0; pass < InLayout::passes; pass++) {
+                const int i = lesser(InLayout::row(pass), tile.count - 1);
+                in.at[pass] =
+                    (is_adapter ? p.low_in[list.row[i]] : p.in[list.in[i]] + segment * p.depth) +
+                    InLayout::column(0);
+            }
+            const auto weights = weight_source<WeightLayout>(p, tile, segment, depth);
             if (Product::can_halve && tile.count <= Shape::rows / 2)
-                product.template multiply<ceil_div(Product::down, 2)>(p.depth, in, weights);
+                product.template multiply<ceil_div(Product::down, 2)>(depth, in, weights);
             else
-                product.multiply(p.depth, in, weights);
+                product.multiply(depth, in, weights);
         }
         product.drain(tile.count, [&](const float *staged, int stride, int first, int end) {
             RowEpilogue<T, Gate, Shape::rows, Shape::columns, Product::threads, true>{
@@ -141,6 +148,11 @@ struct MatrixRowGemm {
         return {name, tier, accepts_few, operands_start_on_packs, launch};
     }
 
+    static constexpr RowGemmKernel narrow_entry(const char *name, int tier)
+    {
+        return {name, tier, accepts_narrow, operands_start_on_packs, launch};
+    }
+
   private:
     static constexpr int threads = MatrixTile<Matrix, Shape, f16>::threads;
     static constexpr int shared_bytes = MatrixTile<Matrix, Shape, f16>::shared_bytes;
@@ -148,7 +160,8 @@ struct MatrixRowGemm {
     static bool can_run(const Device &device, const moe_row_gemm_desc &desc)
     {
         const int inner = runs_along_depth(desc.weight) ? 2 : 1;
-        return size_of(desc.in.dtype) == 2 && tiles_accept(desc) && joined_alike(desc) &&
+        return size_of(desc.in.dtype) == 2 && tiles_accept(without_adapter(desc)) &&
+               adapter_in_packs(desc, inner) && joined_alike(desc) &&
                has_packed_gate_epilogue(desc) && desc.weight.shape[2] % chunk_size == 0 &&
                strides_in_packs(desc.weight, inner) && strides_in_packs(desc.weight2, inner) &&
                shared_bytes + int(sizeof(RowList<float, Shape::rows>)) <= device.shared_limit;
@@ -169,6 +182,13 @@ struct MatrixRowGemm {
         return !(desc.head.flags & MOE_BATCH_INVARIANT) &&
                !(desc.head.extras & MOE_EXTRA_GRADIENT) && desc.map.rows <= few &&
                can_run(device, desc);
+    }
+
+    static bool accepts_narrow(const Device &device, const moe_row_gemm_desc &desc,
+                               int64_t *scratch_bytes)
+    {
+        return is_narrow(desc.map, width_of(desc), depth_of(desc)) &&
+               !(desc.head.extras & epilogue_extras) && accepts(device, desc, scratch_bytes);
     }
 
     static moe_status launch(moe_launch *call, const moe_row_gemm_desc &desc)

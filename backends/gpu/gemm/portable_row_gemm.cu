@@ -102,7 +102,9 @@ __global__ void __launch_bounds__(fma_threads, port::gemm_blocks) row_gemm_kerne
         product.multiply(&shared, p.depth, p.quads,
                          Inputs<T, Tile>(p, list.in, tile.count, segment),
                          Weights<T, Tile>(p, tile, segment));
-    product.drain(&shared, tile.count, [&](const R *staged, int stride, int first, int end) {
+    product.drain(&shared, tile.count, [&](R *staged, int stride, int first, int end) {
+        if constexpr (sizeof(T) == 2)
+            add_adapter(p, tile, list, staged, stride, first, end);
         RowEpilogue<T, Activation<R>, Tile, Tile, fma_threads, false>{p,      tile,  list, staged,
                                                                       stride, first, end}
             .finish();

@@ -10,6 +10,27 @@
 namespace moe
 {
 
+/* Adds an adapter's terms to the staged sums, one at a time. This is for a kernel that only stands
+ * in for one that takes adapters. Every thread of the block calls it. */
+template <typename T, typename Act, int Rows, int Columns>
+__device__ inline void add_adapter(const RowGemm<T, Act> &p, const RowTile<Rows, Columns> &tile,
+                                   const RowList<Real<T>, Rows> &list, Real<T> *staged, int stride,
+                                   int first, int end)
+{
+    if (p.rank == 0)
+        return;
+#pragma unroll 1
+    for (int at = threadIdx.x; at < (end - first) * Columns; at += blockDim.x) {
+        const WeightLines<T> line = tile.lines(p, 1, at % Columns);
+        const T *low = p.low_in[list.row[first + at / Columns]];
+#pragma unroll 1
+        for (int i = 0; i < p.rank && line.count > 0; i++)
+            staged[at / Columns * stride + at % Columns] +=
+                widen(line.data[i * line.depth_stride]) * widen(low[i]);
+    }
+    __syncthreads();
+}
+
 /* `Packed` is as in chunk.h, of every operand but the biases. */
 template <typename T, typename Act, int Rows, int Columns, int Threads, bool Packed>
 struct RowEpilogue {

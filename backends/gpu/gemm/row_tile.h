@@ -79,9 +79,16 @@ inline bool every_vector(const moe_row_gemm_desc &desc, bool (*test)(const moe_t
            test(desc.scaled_a);
 }
 
+/* Whether an adapter, if there is one, is in whole packs along the weight's dimension `inner`. */
+inline bool adapter_in_packs(const moe_row_gemm_desc &desc, int inner)
+{
+    return vectors_in_packs(desc.low_in) && strides_in_packs(desc.low_weight, inner);
+}
+
 inline bool operands_start_on_packs(const moe_row_gemm_desc &desc)
 {
     return starts_on_pack(desc.weight) && starts_on_pack(desc.weight2) &&
+           starts_on_pack(desc.low_in) && starts_on_pack(desc.low_weight) &&
            every_vector(desc, starts_on_pack);
 }
 
@@ -109,7 +116,7 @@ struct RowGemm {
     bool paired, real_out;
     bool along_depth[2];
     Vectors<T> in, addend, z, scaled_a;
-    Weight<T> weights[2];
+    Weight<T> weights[2]; /* the second is joined to the first, or is an adapter's */
     Floats biases[2], scale;
     const float *a_scale;
     void *out;
@@ -117,6 +124,8 @@ struct RowGemm {
     Real<T> *scale_parts;
     moe_gating gating;
     Act act;
+    Vectors<T> low_in;
+    int rank; /* of the adapter, or 0 */
 
     RowGemm(const moe_launch *launch, const moe_row_gemm_desc &desc, int rows, int columns)
         : map(desc.map), ids(desc.map.ids), extras(desc.head.extras), in_at(desc.in_at),
@@ -129,12 +138,13 @@ struct RowGemm {
           real_out(desc.out.dtype != desc.in.dtype), along_depth{runs_along_depth(desc.weight),
                                                                  runs_along_depth(desc.weight2)},
           in(desc.in), addend(desc.addend), z(desc.z),
-          scaled_a(desc.scaled_a), weights{desc.weight, desc.weight2}, biases{desc.bias,
-                                                                              desc.bias2},
-          scale(desc.scale), a_scale(data_of<float>(desc.a_scale)), out(data_of(desc.out)),
-          out_stride(desc.out.stride[0]),
+          scaled_a(desc.scaled_a), weights{desc.weight, extras & MOE_EXTRA_ADAPTER ? desc.low_weight
+                                                                                   : desc.weight2},
+          biases{desc.bias, desc.bias2}, scale(desc.scale), a_scale(data_of<float>(desc.a_scale)),
+          out(data_of(desc.out)), out_stride(desc.out.stride[0]),
           scale_parts(scale_parts_bytes(desc, columns) ? scratch_of<Real<T>>(launch) : nullptr),
-          gating(desc.act.gating), act(desc.act)
+          gating(desc.act.gating), act(desc.act), low_in(desc.low_in),
+          rank(int(desc.low_in.shape[1]))
     {
         if (!(extras & MOE_EXTRA_IDS))
             ids.data = nullptr;

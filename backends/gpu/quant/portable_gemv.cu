@@ -66,6 +66,7 @@ __global__ void __launch_bounds__(threads) quant_kernel(const Params<Format, T> 
         }
     }
     __syncthreads();
+    add_adapter(p, tile, list, staged, columns, 0, tile.count);
     RowEpilogue<T, Activation<float>, rows, columns, threads, false>{
         p, tile, list, staged, columns, 0, tile.count}
         .finish_forward();
@@ -99,6 +100,7 @@ __global__ void __launch_bounds__(threads) quant_back_kernel(const Params<Format
     }
     store_chunk<true>(staged + threadIdx.x * chunk_size, chunk_size, sums);
     __syncthreads();
+    add_adapter(p, tile, list, staged, back_columns, 0, tile.count);
     RowEpilogue<T, Activation<float>, rows, back_columns, threads, false>{
         p, tile, list, staged, back_columns, 0, tile.count}
         .finish_backward();

@@ -11,7 +11,7 @@
 #include <type_traits>
 
 #include "backends/cuda/sm80/code_pairs.h"
-#include "backends/cuda/sm90/row_params.h"
+#include "backends/cuda/sm90/row_loader.h"
 
 namespace moe::sm90
 {
@@ -35,17 +35,39 @@ __device__ inline uint32_t scales_of(const Ring &ring)
     return ring.base + offsetof(Shared, staging) + ring.stage() * b_boxes * box_scale_bytes;
 }
 
+/* An adapter's 16-bit weights. They are one block deep, so that they too fill half of a box, under
+ * a swizzle as wide as their lines. They have no scales, but the barrier counts on those lanes. */
+template <bool transposed, int lanes>
+struct LowBoxes : PlainBoxes<transposed> {
+    using PlainBoxes<transposed>::PlainBoxes;
+    static constexpr int depth = block_depth;
+    static constexpr int bytes = box_bytes / 2;
+    static constexpr int storing_lanes = lanes;
+
+    __device__ void store_scales(const Ring &ring) const
+    {
+        if (threadIdx.x % 32 < storing_lanes)
+            barrier_arrive(ring.full());
+    }
+
+    __device__ void fetch_scales(int) const
+    {
+    }
+};
+
 /* For load_rows: one loading warp's box, step after step. */
 template <typename Format, bool transposed>
 struct CodeBoxes {
+    static constexpr int storing_lanes = has_line_scales<Format> ? 32 : 1;
+    static constexpr int depth = box;
     static constexpr int bytes = box * box * Format::width / 8;
     static_assert(bytes <= box_bytes / 2);
     static constexpr bool copies_scales = false;
 
-    __device__ static int2 corner(int depth, int column)
+    __device__ static int2 corner(int at, int column)
     {
-        return transposed ? int2{column / 8 * Format::width, depth}
-                          : int2{depth / 8 * Format::width, column};
+        return transposed ? int2{column / 8 * Format::width, at}
+                          : int2{at / 8 * Format::width, column};
     }
 };
 
@@ -53,7 +75,6 @@ struct CodeBoxes {
 template <typename Format, bool transposed>
 struct QuantBoxes : CodeBoxes<Format, transposed> {
     static constexpr bool is_mx = is_same<Format, Mxfp4>;
-    static constexpr int storing_lanes = is_mx ? 32 : 1;
     static constexpr int lines = is_mx ? box / 16 : 1; /* of a lane: 16 apart */
 
     const RowParams &p;
@@ -86,15 +107,15 @@ struct QuantBoxes : CodeBoxes<Format, transposed> {
     }
 
     /* Codes past the end of the depth are zero, and keep the scale that came before. */
-    __device__ void fetch_scales(int depth)
+    __device__ void fetch_scales(int first)
     {
         const Divisor &block = transposed ? p.block_out : p.block_in;
-        const int blocks = !is_mx       ? block.divide(depth + box) - block.divide(depth)
+        const int blocks = !is_mx       ? block.divide(first + box) - block.divide(first)
                            : transposed ? box
                                         : box / block_depth;
 #pragma unroll
         for (int i = 0; i < lines; i++) {
-            if (depth + (transposed ? own_line + 16 * i : own_block * block_depth) < p.depth)
+            if (first + (transposed ? own_line + 16 * i : own_block * block_depth) < p.depth)
                 fetched[i] = __ldg(next[i]);
             keep(next[i] += blocks * p.scales[0].stride[transposed ? 1 : 2]);
         }
@@ -102,7 +123,7 @@ struct QuantBoxes : CodeBoxes<Format, transposed> {
 
     __device__ void store_scales(const Ring &ring) const
     {
-        if (threadIdx.x % 32 >= storing_lanes)
+        if (threadIdx.x % 32 >= this->storing_lanes)
             return;
 #pragma unroll
         for (int i = 0; i < lines; i++)
@@ -116,7 +137,6 @@ struct QuantBoxes : CodeBoxes<Format, transposed> {
  * 2^31 elements. NVFP4's are fetched in twos. */
 template <typename Format, typename T, bool transposed>
 struct LineBoxes : CodeBoxes<Format, transposed> {
-    static constexpr int storing_lanes = 32;
     static constexpr int lines = box / 16; /* of a lane: 16 apart */
 
     const RowParams &p;
@@ -147,19 +167,19 @@ struct LineBoxes : CodeBoxes<Format, transposed> {
         fetch_scales(0);
     }
 
-    __device__ void fetch_scales(int depth)
+    __device__ void fetch_scales(int first)
     {
         const void *data = scales().data, *points = p.zero_points[p.columns.run_of(warp)];
         if (is_same<Format, Nvfp4>)
-            fetch<uint8_t, uint16_t>(data, depth, fetched);
+            fetch<uint8_t, uint16_t>(data, first, fetched);
         else if (is_same<Format, Uint4> || p.scale_dtype == MOE_F16 || p.scale_dtype == MOE_BF16)
-            fetch<uint16_t>(data, depth, fetched);
+            fetch<uint16_t>(data, first, fetched);
         else if (p.scale_dtype == MOE_F32)
-            fetch<uint32_t>(data, depth, fetched);
+            fetch<uint32_t>(data, first, fetched);
         else
-            fetch<uint8_t>(data, depth, fetched);
+            fetch<uint8_t>(data, first, fetched);
         if (is_same<Format, Uint4> && points)
-            fetch<uint8_t>(points, depth, zeros);
+            fetch<uint8_t>(points, first, zeros);
     }
 
     __device__ void store_scales(const Ring &ring) const
@@ -180,14 +200,14 @@ struct LineBoxes : CodeBoxes<Format, transposed> {
 
     /* Past the end of the depth the inputs are zero, and what came before is kept. */
     template <typename Element, typename Loaded = Element>
-    __device__ void fetch(const void *data, int depth, uint32_t (&to)[lines]) const
+    __device__ void fetch(const void *data, int first, uint32_t (&to)[lines]) const
     {
         const Element *expert = static_cast<const Element *>(data) + expert_at;
         const Divisor &block = transposed ? p.block_out : p.block_in;
         const int stride = int(p.scales[0].stride[transposed ? 1 : 2]);
 #pragma unroll
         for (int i = 0; i < lines; i++) {
-            const int at = depth + (transposed ? own_line + 16 * i : own_block * block_depth);
+            const int at = first + (transposed ? own_line + 16 * i : own_block * block_depth);
             const int index = firsts[transposed ? 0 : i] + int(block.divide(at)) * stride;
             if (at < p.depth)
                 to[i] = __ldg(reinterpret_cast<const Loaded *>(expert + index));

@@ -79,9 +79,9 @@ struct Decoder<Format, T, false> {
     uint32_t first_pair;
     uint32_t first_scale;
 
-    __device__ static int first_column(int warp)
+    __device__ static int first_column(int warp, unsigned lane = threadIdx.x % 32)
     {
-        return warp % 4 * 16 + threadIdx.x % 32 / 4;
+        return warp % 4 * 16 + lane / 4;
     }
 
     __device__ static int further(int i)
@@ -133,9 +133,9 @@ struct Decoder<Format, T, true> {
     uint32_t first_pack;
     uint32_t first_scale;
 
-    __device__ static int first_column(int warp)
+    __device__ static int first_column(int warp, unsigned lane = threadIdx.x % 32)
     {
-        return warp % 4 * 32 + threadIdx.x % 32 / 4 * neighbours;
+        return warp % 4 * 32 + lane / 4 * neighbours;
     }
 
     __device__ static int further(int i)
@@ -158,8 +158,9 @@ struct Decoder<Format, T, true> {
         uint32_t words[packs][4];
 #pragma unroll
         for (int i = 0; i < packs; i++)
-            sm80::Isa::ldmatrix<true>(
-                ((ring.b() + first_pack) ^ 16 * i) + block * block_depth * Box::line_bytes, words[i]);
+            sm80::Isa::ldmatrix<true>(((ring.b() + first_pack) ^ 16 * i) +
+                                          block * block_depth * Box::line_bytes,
+                                      words[i]);
         const uint32_t whole = Box::by_line ? 0 : load_shared<4>(scales);
 #pragma unroll
         for (int eight = 0; eight < 4; eight++) {
@@ -177,6 +178,33 @@ struct Decoder<Format, T, true> {
         }
     }
 };
+
+/* The same fragments of an adapter's step, from LowBoxes. */
+template <typename OwnDecoder, bool transposed>
+__device__ inline void read_adapter(const Ring &ring, int warp, Fragments &fragments)
+{
+    uint32_t lane = threadIdx.x % 32;
+    keep(lane); /* or its addresses would hold registers throughout the tile */
+    constexpr int row_bytes = 2 * (transposed ? box : block_depth);
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+        const unsigned in_half = OwnDecoder::first_column(warp, lane) + OwnDecoder::further(i);
+        const uint32_t start = ring.b() + (warp / 4 * 2 + in_half / box) * box_bytes;
+        const auto address = [&](unsigned depth) {
+            const unsigned column = in_half % box;
+            const unsigned at =
+                transposed ? depth * row_bytes + 2 * column : column * row_bytes + 2 * depth;
+            return start + (at ^ at / 128 % (row_bytes / 16) * 16);
+        };
+#pragma unroll
+        for (int eight = 0; eight < 4; eight++) {
+            const unsigned depth = 8 * eight + lane % 4 * 2;
+            fragments.at(i, eight) = transposed ? load_shared<2>(address(depth)) |
+                                                      load_shared<2>(address(depth + 1)) << 16
+                                                : load_shared<4>(address(depth));
+        }
+    }
+}
 
 } // namespace moe::sm90
 #endif

@@ -44,12 +44,6 @@ bool takes_epilogue(const moe_row_gemm_desc &desc)
            (kind != Epilogue::wide && !(desc.head.extras & MOE_EXTRA_SCALE));
 }
 
-bool needs_line_boxes(const moe_row_gemm_desc &desc)
-{
-    return format_of(desc) != MOE_FORMAT_MXFP4 &&
-           (desc.head.extras & MOE_EXTRA_ENCODING || !has_scale_for_each_box(desc));
-}
-
 bool line_boxes_take(const moe_row_gemm_desc &desc)
 {
     return every_weight(desc, [&](auto &&, const moe_scaling &scaling, const moe_encoding &rest) {
@@ -74,8 +68,10 @@ bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *scrat
     *scratch_bytes = rows_scratch(desc);
     moe_row_gemm_desc rest = desc;
     rest.head.extras &= ~uint32_t(MOE_EXTRA_ENCODING);
-    return one_format_tiles_can_run(desc) && (!needs_line_boxes(desc) || line_boxes_take(desc)) &&
-           is_worthwhile(device, desc) && takes_epilogue(desc) && rows_accept(rest);
+    return one_format_tiles_can_run(without_adapter(desc)) &&
+           (!needs_line_boxes(desc) || line_boxes_take(desc)) && is_worthwhile(device, desc) &&
+           takes_epilogue(desc) && rows_accept(rest) &&
+           (!(desc.head.extras & MOE_EXTRA_ADAPTER) || desc.in.dtype == MOE_BF16);
 }
 
 bool fits(const moe_row_gemm_desc &desc)
@@ -85,6 +81,8 @@ bool fits(const moe_row_gemm_desc &desc)
 
 moe_status launch_quant(moe_launch *launch, const moe_row_gemm_desc &desc)
 {
+    if (desc.head.extras & MOE_EXTRA_ADAPTER)
+        return run_rows(launch, desc, adapted_kernel_for(desc));
     if (needs_line_boxes(desc))
         return run_rows(launch, desc, line_kernel_for(desc));
     return with_format(desc.weight.dtype, [&](auto format) {
@@ -95,6 +93,12 @@ moe_status launch_quant(moe_launch *launch, const moe_row_gemm_desc &desc)
 }
 
 } // namespace
+
+bool needs_line_boxes(const moe_row_gemm_desc &desc)
+{
+    return format_of(desc) != MOE_FORMAT_MXFP4 &&
+           (desc.head.extras & MOE_EXTRA_ENCODING || !has_scale_for_each_box(desc));
+}
 
 const RowGemmKernel quant_row_gemm = {"sm90/row_gemm_quantised", port::tier_sm90, accepts, fits,
                                       launch_quant};

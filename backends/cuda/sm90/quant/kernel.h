@@ -69,6 +69,25 @@ __device__ inline void run_quant_steps(float (&sums)[tile_sums], Reader &ring,
     pin(sums);
 }
 
+/* These follow a tile's own. */
+template <typename T, typename Decoder, bool transposed>
+__device__ inline void run_adapter_steps(float (&sums)[tile_sums], Reader &ring, int warp,
+                                         int steps)
+{
+    pin(sums);
+#pragma unroll 1
+    for (int step = 0; step < steps; step++) {
+        Fragments weights;
+        ring.wait_until_full();
+        read_adapter<Decoder, transposed>(ring, warp, weights);
+        start_block<T, tile_height>(sums, weights, ring, 0, true);
+        ring.step++;
+        wait_for_products<0>();
+        ring.release_previous();
+    }
+    pin(sums);
+}
+
 /* The four columns of a tile that the decoder gives a thread. */
 template <typename Decoder>
 struct OwnColumns {
@@ -176,7 +195,7 @@ __device__ inline void stage_pairs(const Ring &ring, int warp, int rows,
     }
 }
 
-template <typename Format, typename T, bool transposed, Epilogue kind>
+template <typename Format, typename T, bool transposed, Epilogue kind, bool adapted>
 __device__ inline void multiply_quant_rows(const RowParams &p, int warp)
 {
     using OwnDecoder = Decoder<Format, T, transposed>;
@@ -202,7 +221,7 @@ __device__ inline void multiply_quant_rows(const RowParams &p, int warp)
         };
         pin(sums);
         if (!has_work)
-            skip_steps(ring, work, between);
+            skip_steps(ring, {0, work.steps + (adapted && more ? p.low_steps : 0), 0, 0}, between);
         else if (tile.rows > box)
             run_quant_steps<tile_height, T>(sums, ring, decoder, work, between);
         else
@@ -212,7 +231,9 @@ __device__ inline void multiply_quant_rows(const RowParams &p, int warp)
             own.apply_tensor_scale(sums);
         if (biased)
             own.add_bias(sums);
-        if (kind == Epilogue::none && has_work && p.addend.data)
+        if (adapted && has_work)
+            run_adapter_steps<T, OwnDecoder, transposed>(sums, ring, warp, p.low_steps);
+        if (kind == Epilogue::none && !adapted && has_work && p.addend.data)
             own.template add_addend<T>(sums);
         sync_multipliers(); /* and read */
         if (has_work && transposed)
@@ -224,32 +245,37 @@ __device__ inline void multiply_quant_rows(const RowParams &p, int warp)
     }
 }
 
-template <typename Format, typename T, bool transposed, Epilogue kind>
+template <typename Format, typename T, bool transposed, Epilogue kind, bool adapted>
 __global__ void __launch_bounds__(block_threads, 1)
     quant_kernel(const __grid_constant__ RowParams p)
 {
     using Boxes = BoxesFor<Format, T, transposed>;
+    using Low = std::conditional_t<adapted, LowBoxes<transposed, Boxes::storing_lanes>, void>;
     if (threadIdx.x == 32)
         prefetch_map(p.weight[0]);
     enter_block(p.in.gathered, Boxes::storing_lanes);
-    run_block<72>([&](int warp) { load_rows<Boxes>(p, warp); },
-                  [&](int warp) { multiply_quant_rows<Format, T, transposed, kind>(p, warp); });
+    run_block<72>(
+        [&](int warp) { load_rows<Boxes, Low>(p, warp); },
+        [&](int warp) { multiply_quant_rows<Format, T, transposed, kind, adapted>(p, warp); });
 }
 
-template <typename Format, typename T>
+template <typename Format, typename T, bool adapted = false>
 RowKernel quant_kernel_of(const moe_row_gemm_desc &desc)
 {
     const bool is_plain = epilogue_of(desc) == Epilogue::none;
     if (is_transposed(desc))
-        return is_plain ? quant_kernel<Format, T, true, Epilogue::none>
-                        : quant_kernel<Format, T, true, Epilogue::gradient>;
-    return is_plain ? quant_kernel<Format, T, false, Epilogue::none>
-                    : quant_kernel<Format, T, false, Epilogue::activation>;
+        return is_plain ? quant_kernel<Format, T, true, Epilogue::none, adapted>
+                        : quant_kernel<Format, T, true, Epilogue::gradient, adapted>;
+    return is_plain ? quant_kernel<Format, T, false, Epilogue::none, adapted>
+                    : quant_kernel<Format, T, false, Epilogue::activation, adapted>;
 }
 
-/* For the formats of LineBoxes. lines.cu has those kernels, so that they compile beside the others.
- */
+/* Whether the weight is loaded by LineBoxes. */
+bool needs_line_boxes(const moe_row_gemm_desc &desc);
+
+/* These kernels are in files of their own, so that they compile side by side. */
 RowKernel line_kernel_for(const moe_row_gemm_desc &desc);
+RowKernel adapted_kernel_for(const moe_row_gemm_desc &desc);
 
 } // namespace moe::sm90
 #endif
