@@ -49,6 +49,18 @@ static ref_activated activate(const ref_experts_args *args, int64_t expert, ref_
     return act;
 }
 
+/* d_a times a slope. What a change of z does to the product follows d_a's value, and not the size
+ * of its terms, which may be several times more or less. */
+static ref_matrix times_slope(ref_matrix d_a, ref_matrix slope)
+{
+    const ref_matrix out = ref_times(d_a, slope);
+    for (int64_t i = 0; i < out.rows * out.columns; i++) {
+        const double own = slope.value[i] * slope.value[i], change = slope.square[i] - own;
+        out.square[i] = d_a.square[i] * own + d_a.value[i] * d_a.value[i] * change;
+    }
+    return out;
+}
+
 static void add_expert(const ref_experts_args *args, int64_t e, const ref_experts_result *result)
 {
     const ref_projection *part = args->mlp->part;
@@ -67,8 +79,8 @@ static void add_expert(const ref_experts_args *args, int64_t e, const ref_expert
     const ref_matrix d_out = on_input ? d_y : ref_times(d_y, w);
     const ref_matrix back = ref_project_back(&part[REF_DOWN], e, d_y);
     const ref_matrix d_a = on_input ? back : ref_times(back, w);
-    const ref_matrix d_gate = ref_times(d_a, act.by_gate);
-    const ref_matrix d_up = ref_times(d_a, act.by_up);
+    const ref_matrix d_gate = times_slope(d_a, act.by_gate);
+    const ref_matrix d_up = times_slope(d_a, act.by_up);
 
     if (args->wanted & REF_BY_TOKEN) {
         const ref_matrix out = ref_project(&part[REF_DOWN], e, act.a);
