@@ -111,12 +111,12 @@ inline Error read_properties(Device *device)
     return planted();
 }
 
-/* A handle is an address with its bits inverted: it faults if the host follows it, and points the
- * wrong way if an offset is added to it. */
+/* A handle is an address negated: it is as aligned, but faults if the host follows it, and points
+ * the wrong way if an offset is added to it. */
 inline char *address(void *memory)
 {
     /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-    return reinterpret_cast<char *>(~reinterpret_cast<uintptr_t>(memory));
+    return reinterpret_cast<char *>(-reinterpret_cast<uintptr_t>(memory));
 }
 
 inline Error allocate(void **memory, int64_t bytes)
