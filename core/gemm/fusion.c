@@ -197,32 +197,36 @@ static moe_row_gemm_desc adapter_as_addend(moe_call *call, moe_row_gemm_desc des
     return without_adapter(desc);
 }
 
-/* A workspace must serve every smaller batch, which may need an addend and an unfused product. */
-static void leave_room_for_addend(moe_call *call, const moe_row_gemm_desc *desc)
+/* A workspace must serve every smaller batch. With few rows, an adapter may need an addend or an
+ * unfused product that this batch does without. */
+static void leave_room_for_product(moe_call *call, const moe_row_gemm_desc *desc)
 {
     const int64_t most = (int64_t)desc->map.experts * DECODING_ROWS;
-    for (int i = 0; i < 2; i++)
-        moe_take(call, desc->in.dtype, desc->map.rows < most ? desc->map.rows : most,
-                 product_width(desc));
+    moe_take(call, desc->in.dtype, desc->map.rows < most ? desc->map.rows : most,
+             product_width(desc));
 }
 
+/* If the weight is to be dequantised, the driver is asked again once it has been. */
 static bool is_better_as_addend(moe_call *call, const moe_row_gemm_desc *desc)
 {
     const bool has_few_rows = desc->map.rows <= (int64_t)desc->map.experts * DECODING_ROWS;
-    return (has_few_rows && !(call->context.flags & MOE_BATCH_INVARIANT)) ||
-           (moe_is_quantised(&desc->weight) && !moe_row_gemm_is_taken(call, *desc) &&
+    if (has_few_rows && !(call->context.flags & MOE_BATCH_INVARIANT))
+        return true;
+    return !moe_row_gemm_is_taken(call, *desc) &&
+           (!moe_is_quantised(&desc->weight) ||
             moe_row_gemm_is_taken(call, without_adapter(*desc)));
 }
 
 static void run_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
 {
     const int64_t mark = call->top;
-    if (moe_present(&desc.low_in) && moe_row_gemm_is_taken(call, desc))
-        leave_room_for_addend(call, &desc);
-    else if (moe_present(&desc.low_in))
+    if (moe_present(&desc.low_in) && !moe_row_gemm_is_taken(call, desc))
         desc = adapter_as_addend(call, desc);
+    const bool has_epilogue = desc.head.extras & EPILOGUES;
+    if (has_epilogue && moe_present(&desc.addend) && moe_row_gemm_is_taken_whole(call, desc))
+        leave_room_for_product(call, &desc);
     moe_row_gemm_desc whole = finished(desc);
-    if (!(desc.head.extras & EPILOGUES))
+    if (!has_epilogue)
         run_product(call, step, desc);
     else if (!launch_whole(call, step, MOE_OP_ROW_GEMM, &whole.head))
         run_unfused(call, step, &desc);
@@ -236,6 +240,10 @@ void moe_row_gemm(moe_call *call, const char *step, moe_row_gemm_desc desc)
     const int64_t mark = call->top;
     if (moe_present(&desc.low_in) && is_better_as_addend(call, &desc))
         desc = adapter_as_addend(call, desc);
+    if (moe_present(&desc.low_in)) {
+        leave_room_for_product(call, &desc);
+        leave_room_for_product(call, &desc); /* and for the addend */
+    }
     if (moe_is_quantised(&desc.weight) && !moe_row_gemm_is_taken(call, desc)) {
         desc.head.flags &= ~(uint32_t)MOE_SETTLED;
         moe_dequantise_and_run(call, step, &desc, run_row_gemm);

@@ -19,6 +19,7 @@ static const sizes_case models[] = {
     {{"adapters-few-experts", HALVES, SMALL}, 1024, 4096, 8, 2, 0, 64},
     {{"adapters-mxfp4", HALVES, SMALL}, 2880, 2880, 32, 4, MOE_E2M1, 16},
     {{"adapters-fp8", HALVES, SMALL}, 2048, 768, 128, 8, MOE_E4M3, 8},
+    {{"adapters-fp8-batches", HALVES, SMALL}, 7168, 2048, 256, 8, MOE_E4M3, 16},
 };
 
 static moe_projection shaped(const check *c, const sizes_case *row, int64_t outputs, int64_t inputs)
@@ -71,11 +72,21 @@ static int64_t workspace_for(check *c, const sizes_case *row, int64_t tokens, bo
     return c->sizes.workspace;
 }
 
+/* Kernels give way to others at multiples of 16 rows an expert, so both sides of those are tried.
+ */
+static int64_t next_count(const sizes_case *row, int64_t tokens)
+{
+    const int64_t unit = 16 * row->experts / row->top_k;
+    if (tokens < 600 || (tokens % unit == 0 && tokens <= 64 * unit))
+        return tokens + 1;
+    return tokens < 64 * unit ? (tokens / unit + 1) * unit : tokens + tokens / 7;
+}
+
 static void run_sizes(check *c, const void *data)
 {
     for (int backward = 0; backward <= 1; backward++) {
         int64_t previous = 0;
-        for (int64_t tokens = 0; tokens < 60000; tokens += tokens < 600 ? 1 : tokens / 7) {
+        for (int64_t tokens = 0; tokens < 60000; tokens = next_count(data, tokens)) {
             const int64_t bytes = workspace_for(c, data, tokens, backward);
             if (bytes < previous)
                 check_fail(c, "%s needs less workspace at %lld tokens than at fewer",

@@ -1,4 +1,4 @@
-/* The kernels of kernel.h that take an adapter, for bf16. Its steps need registers that the others
+/* The kernels of kernel.h that take an adapter. Its steps need registers that the others
  * cannot spare. */
 #include "backends/cuda/sm90/quant/kernel.h"
 #include "backends/gpu/quant/gemv.h"
@@ -8,17 +8,20 @@ namespace moe::sm90
 
 RowKernel adapted_kernel_for(const moe_row_gemm_desc &desc)
 {
-    switch (format_of(desc)) {
-    case MOE_FORMAT_MXFP4:
-        return quant_kernel_of<Mxfp4, bf16, true>(desc);
-    case MOE_FORMAT_NVFP4:
-        return quant_kernel_of<Nvfp4, bf16, true>(desc);
-    case MOE_FORMAT_UINT4:
-        return quant_kernel_of<Uint4, bf16, true>(desc);
-    default:
-        return needs_line_boxes(desc) ? quant_kernel_of<Fp8Lines, bf16, true>(desc)
-                                      : quant_kernel_of<Fp8, bf16, true>(desc);
-    }
+    return with_16_bit_type(desc.in.dtype, [&](auto type) {
+        using T = decltype(type);
+        switch (format_of(desc)) {
+        case MOE_FORMAT_MXFP4:
+            return quant_kernel_of<Mxfp4, T, true>(desc);
+        case MOE_FORMAT_NVFP4:
+            return quant_kernel_of<Nvfp4, T, true>(desc);
+        case MOE_FORMAT_UINT4:
+            return quant_kernel_of<Uint4, T, true>(desc);
+        default:
+            return needs_line_boxes(desc) ? quant_kernel_of<Fp8Lines, T, true>(desc)
+                                          : quant_kernel_of<Fp8, T, true>(desc);
+        }
+    });
 }
 
 } // namespace moe::sm90

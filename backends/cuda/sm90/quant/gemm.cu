@@ -70,8 +70,7 @@ bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *scrat
     rest.head.extras &= ~uint32_t(MOE_EXTRA_ENCODING);
     return one_format_tiles_can_run(without_adapter(desc)) &&
            (!needs_line_boxes(desc) || line_boxes_take(desc)) && is_worthwhile(device, desc) &&
-           takes_epilogue(desc) && rows_accept(rest) &&
-           (!(desc.head.extras & MOE_EXTRA_ADAPTER) || desc.in.dtype == MOE_BF16);
+           takes_epilogue(desc) && rows_accept(rest);
 }
 
 bool fits(const moe_row_gemm_desc &desc)
