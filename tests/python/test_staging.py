@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+import torch._functorch.config
 from torch.utils.checkpoint import checkpoint
 
 import libmoe
@@ -146,12 +147,12 @@ def test_the_bits_are_those_of_one_call(device, name, calls, monkeypatch):
     assert len(calls) == count
 
 
+@torch._functorch.config.patch(enable_autograd_cache=False)
 def test_one_compiled_graph_has_the_stages_for_every_token_count(device, calls, monkeypatch):
     def block(x, router, gate_up, down):
         weights, ids = libmoe.route(x[:, : len(down)], 2)
         return libmoe.experts(whole_layer(x, router, gate_up, down), ids, weights, gate_up, down)
 
-    monkeypatch.setattr("torch._functorch.config.enable_autograd_cache", False)
     monkeypatch.setattr(_staging, "STAGED_FROM", {device.type: 1 << 40})
     torch.compiler.reset()
     backend = "inductor" if device.type == "cuda" else "aot_eager"  # which spares a C++ compiler
