@@ -16,7 +16,7 @@ static const experts_case rows[] = {
     {{"invariant", BF16, NORMAL}, {140, 264, 72, 2, 2}, UNIFORM, INVARIANT | FORWARD_ONLY, {{RANK(16)}}},
     {{"on-input", BF16, NORMAL}, {140, 264, 72, 2, 2}, UNIFORM, 0, {{RANK(16)}}, .weight_on_input = true},
     {{"mxfp4", HALVES, NORMAL, PACKED}, {200, 288, 160, 3, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, FORMAT(MXFP4), RANK(16)}, GPT_OSS_ACTIVATION}},
-    {{"fp8-rank-40", BF16, NORMAL, PACKED}, {200, 272, 192, 3, 2}, HOT, 0, {{FORMAT(FP8), RANK(40)}}},
+    {{"fp8-rank-40", BF16, NORMAL, PACKED, .dense = true}, {200, 272, 192, 3, 2}, HOT, 0, {{FORMAT(FP8), RANK(40)}}},
     {{"nvfp4-rank-64", BF16, NORMAL, PACKED, .dense = true}, {140, 288, 96, 2, 2}, UNIFORM, 0, {{FORMAT(NVFP4), RANK(64)}}},
     {{"uint4-rank-8", BF16, NORMAL, PACKED, .dense = true}, {140, 288, 96, 2, 2}, UNIFORM, 0, {{FORMAT(UINT4), RANK(8)}}},
     {{"shifted", BF16, NORMAL, SHIFTED}, {140, 72, 40, 2, 2}, UNIFORM, 0, {{ROWS, BIAS, RANK(16)}}},
