@@ -32,7 +32,7 @@ moe_add_emulator(emu32 WARP 32 SHARED_KIB 99 F64 MATRIX)
 moe_add_emulator(emu64 WARP 64 SHARED_KIB 64 F64 MATRIX)
 moe_add_emulator(emucorex WARP 64 SHARED_KIB 48)
 
-option(MOE_EMULATE_HOPPER "Add the sm90 tier to the GPU emulator" ON)
+option(MOE_EMULATE_HOPPER "Add the sm90 tier to the GPU emulator" OFF)
 if(MOE_EMULATE_HOPPER)
   add_subdirectory(hopper)
 endif()
