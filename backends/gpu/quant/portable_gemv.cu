@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(threads) quant_back_kernel(const Params<Format
     Chunk<float> sums = {};
     if (row < tile.count && left > 0) {
         const T *in = p.in[list.in[row]];
-#pragma unroll(is_same <Format, AnyFormat> ? 1 : 4)
+#pragma unroll 1
         for (int k = 0; k < p.depth; k++) {
             const QuantLine<Format> line = p.quant[0].line(tile.expert, k);
             sums.add(p.quant[0].fetch(line, column, left).widened().times(widen(in[k])));
