@@ -9,5 +9,3 @@ add_test(NAME install.package COMMAND ${check} package ${PROJECT_BINARY_DIR} ${C
 add_test(NAME install.subdirectory COMMAND ${check} subdirectory)
 set_tests_properties(install.package install.subdirectory PROPERTIES
   LABELS install ENVIRONMENT "CC=${CMAKE_C_COMPILER};CXX=${CMAKE_CXX_COMPILER}")
-# It takes minutes, so it should not be the last to start.
-set_tests_properties(install.package PROPERTIES COST 1000)

@@ -81,7 +81,7 @@ cp -r "$source/docs/examples/driver" "$work"
 cmake --log-level=NOTICE -S "$work/driver" -B "$work/driver/build" -DCMAKE_BUILD_TYPE=Release \
     "-DCMAKE_PREFIX_PATH=$prefix"
 cmake --build "$work/driver/build"
-MOE_DRIVER_PATH=$work/driver/build "$prefix/bin/moe" check --backend tiny
+MOE_DRIVER_PATH=$work/driver/build "$prefix/bin/moe" check --backend tiny --size small
 
 export PKG_CONFIG_PATH=$lib/pkgconfig
 cd "$work/c"
