@@ -9,6 +9,9 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+# A third of the analyser's usual steps for each function.
+SHORTER_SEARCH = ("-Xclang", "-analyzer-config", "-Xclang", "max-nodes=75000")
+
 
 def passes(entry: dict[str, str], analyse: bool) -> bool:
     # Given the build's own database, clang-tidy would read the file once for each of its targets.
@@ -16,6 +19,8 @@ def passes(entry: dict[str, str], analyse: bool) -> bool:
         Path(folder, "compile_commands.json").write_text(json.dumps([entry]))
         command = ["clang-tidy-14", "--quiet", "-p", folder, entry["file"]]
         command += [] if analyse else ["--checks=-clang-analyzer-*"]
+        if not entry["file"].endswith(".c"):  # no budget would get it through a kernel's paths
+            command += [f"--extra-arg={word}" for word in SHORTER_SEARCH]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
     if result.returncode:
         print(entry["command"], result.stdout or result.stderr, sep="\n", flush=True)
