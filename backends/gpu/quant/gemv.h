@@ -84,7 +84,7 @@ inline moe_format format_of(const moe_row_gemm_desc &desc)
     return moe_encoding_of(&desc.head, &desc.weight, &desc.encoding)->format;
 }
 
-/* The same, for a kernel that is built for one format: joined weights must be alike. */
+/* quant_tiles_can_run, for a kernel that is built for one format: joined weights must be alike. */
 inline bool one_format_tiles_can_run(const moe_row_gemm_desc &desc)
 {
     const moe_scaling &first = desc.scaling, &second = desc.scaling2;
