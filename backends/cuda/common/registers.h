@@ -2,17 +2,10 @@
 #ifndef MOE_CUDA_COMMON_REGISTERS_H
 #define MOE_CUDA_COMMON_REGISTERS_H
 
-#include "backends/gpu/support/types.h"
+#include "backends/gpu/support/warp.h"
 
 namespace moe
 {
-
-/* The same value, in a form that the compiler knows the whole warp shares. It then takes no lane's
- * register. */
-__device__ inline int uniform(int value)
-{
-    return port::shuffle(value, 0);
-}
 
 /* Has an address computed here and kept, rather than worked out again where it is used. */
 template <typename T>

@@ -25,6 +25,17 @@ __device__ inline int64_t warp_in_grid()
     return int64_t(blockIdx.x) * (blockDim.x / warp) + warp_in_block();
 }
 
+/* The same value, in a form that the compiler knows the whole warp shares. It then takes no lane's
+ * register. */
+__device__ inline int uniform(int value)
+{
+#ifdef MOE_PORT_HAS_UNIFORM
+    return port::uniform(value);
+#else
+    return port::shuffle(value, 0);
+#endif
+}
+
 /* A grid with at least this many warps. */
 inline Grid grid_of_warps(const Device &device, int64_t warps, int threads)
 {

@@ -1,5 +1,6 @@
 /* The row GEMM for few rows an expert, where reading the weights takes all of the time. The weights
- * are mma.sync's wide operand, and 8 to 32 rows its narrow one. params.h has the words used here.
+ * are mma.sync's wide operand, and 8 to 32 rows its narrow one. backends/gpu/stream/params.h has
+ * the words used here.
  *
  * A block loads one step while it multiplies another, from its first item to its last, so a short
  * sum streams as a long one does. */

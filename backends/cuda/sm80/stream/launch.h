@@ -1,78 +1,12 @@
-/* The host's side of the streaming GEMM, whatever the format: what it takes, and the shape that it
- * gives a launch. */
+/* The shape that NVIDIA's streaming GEMM gives a launch, whatever the format. */
 #ifndef MOE_CUDA_SM80_STREAM_LAUNCH_H
 #define MOE_CUDA_SM80_STREAM_LAUNCH_H
 
 #include "backends/cuda/sm80/stream/kernel.h"
-#include "backends/gpu/gemm/matrix_row_gemm.h"
-#include "backends/gpu/quant/gemv.h"
+#include "backends/gpu/stream/launch.h"
 
 namespace moe::sm80::stream
 {
-
-constexpr int64_t longest = 1 << 27; /* keeps offsets within a strip to 32 bits */
-
-/* With more quantised rows an expert, on average, dequantising first is faster. */
-constexpr int most_streamed_rows = 2 * most_rows;
-
-inline int64_t stride_bytes(const moe_tensor &weight, int dimension)
-{
-    return moe_stride_bytes(&weight, dimension) * size_of(weight.dtype);
-}
-
-inline int64_t line_bytes_of(const moe_row_gemm_desc &desc)
-{
-    if (!(desc.head.extras & MOE_EXTRA_QUANTIZED))
-        return depth_of(desc) * size_of(desc.weight.dtype);
-    const moe_traits format = moe_traits_of(format_of(desc));
-    return depth_of(desc) / format.values * format.bytes;
-}
-
-/* Whether every line starts and ends on a multiple of so many bytes, and the last on a pack. */
-inline bool lines_lie_on(const moe_row_gemm_desc &desc, int bytes)
-{
-    const int64_t line = line_bytes_of(desc);
-    return every_weight(desc, [&](const moe_tensor &weight, auto &&...) {
-        const int64_t experts = stride_bytes(weight, 0), lines = stride_bytes(weight, 1);
-        const int64_t end = (weight.shape[0] - 1) * experts + (weight.shape[1] - 1) * lines + line;
-        return weight.stride[2] == 1 && (line | experts | lines) % bytes == 0 && end % 16 == 0 &&
-               weight.stride[1] < longest;
-    });
-}
-
-/* A token's bits depend on its batch here, as the warps' shares of the depth do. */
-inline bool can_stream(const moe_row_gemm_desc &desc)
-{
-    const bool is_quantised = desc.head.extras & MOE_EXTRA_QUANTIZED;
-    return (is_quantised ? one_format_tiles_can_run(desc) && !desc.scaling.is_transposed
-                         : tiles_accept(desc) && size_of(desc.in.dtype) == 2) &&
-           !(desc.head.flags & MOE_BATCH_INVARIANT) &&
-           !(desc.head.extras & (MOE_EXTRA_GRADIENT | MOE_EXTRA_JOIN_IN)) &&
-           has_packed_gate_epilogue(desc) && depth_of(desc) < longest &&
-           desc.map.rows * column_tiles_of(desc, strip_lines) < longest;
-}
-
-inline bool is_second(const moe_row_gemm_desc &desc, int half)
-{
-    return half && desc.head.extras & MOE_EXTRA_JOIN_OUT;
-}
-
-inline Half half_of(const moe_row_gemm_desc &desc, int half)
-{
-    const bool second = is_second(desc, half);
-    const moe_tensor &weight = second ? desc.weight2 : desc.weight;
-    const moe_tensor &scales = (second ? desc.scaling2 : desc.scaling).scales;
-    const int lines = int(weight.shape[1]);
-    const bool is_halved = is_paired(desc) && !(desc.head.extras & MOE_EXTRA_JOIN_OUT);
-    const int second_starts = second ? 0 : is_halved ? lines / 2 : strip_lines / 2;
-    return {data_of(weight),
-            stride_bytes(weight, 0),
-            uint32_t(stride_bytes(weight, 1)),
-            data_of(scales),
-            {stride_bytes(scales, 0), stride_bytes(scales, 1), stride_bytes(scales, 2)},
-            half ? second_starts : 0,
-            lines - 1};
-}
 
 constexpr int static_bytes = sizeof(Share) + 256; /* of shared memory */
 
@@ -100,29 +34,10 @@ template <typename Isa, typename Product, typename P>
 moe_status launch_product(moe_launch *call, const moe_row_gemm_desc &desc, const Stage &stage, P &p)
 {
     const Device &device = device_of(call);
-    for (int half = 0; half < 2; half++) {
-        p.halves[half] = half_of(desc, half);
-        p.tensor_scales[half] =
-            (is_second(desc, half) ? desc.encoding2 : desc.encoding).tensor_scale;
-    }
-    p.strip_stride = p.paired ? strip_lines / 2 : strip_lines;
-    p.line_bytes = int(line_bytes_of(desc));
-    p.block_out = Divisor(greater(desc.scaling.block_out, 1));
-    p.block_in = Divisor(greater(desc.scaling.block_in, 1));
-    p.starts_early = desc.head.flags & MOE_SETTLED;
-
-    p.rounds = ceil_div(p.line_bytes, Product::L::round_bytes);
-    p.input_room = stage.input_room(device);
-    p.tile_rows = stage.tile_rows(device);
+    describe(p, desc, Product::L::round_bytes, stage.input_room(device), stage.tile_rows(device));
     p.stage_bytes = warps * stage.part_bytes + p.input_room * stage.row_bytes;
-    p.row_tiles = int(lesser<int64_t>(desc.map.rows, desc.map.rows / p.tile_rows + p.map.experts));
-
-    /* A share then costs no more than two of the dearest tiles, or three of the cheapest. */
-    static_assert(2 * (strip_cost + 3) <= (most_tiles - 1) * strip_cost);
-    const int blocks = greater(lesser(2 * device.multiprocessors, p.row_tiles * p.column_tiles),
-                               ceil_div(p.row_tiles, 2));
-    return enqueue(call, stream_kernel<Isa, Product, P>, {blocks, threads, stages * p.stage_bytes},
-                   p);
+    return enqueue(call, stream_kernel<Isa, Product, P>,
+                   {count_blocks(device, p), threads, stages * p.stage_bytes}, p);
 }
 
 } // namespace moe::sm80::stream

@@ -2,21 +2,10 @@
 #ifndef MOE_CUDA_SM80_STREAM_LINES_H
 #define MOE_CUDA_SM80_STREAM_LINES_H
 
-#include "backends/cuda/sm80/stream/share.h"
+#include "backends/cuda/sm80/stream/fragments.h"
 
 namespace moe::sm80::stream
 {
-
-struct Strip {
-    int expert;
-    int first; /* line, from each half's first */
-
-    /* Lines past the last read that one, and their sums go unused. */
-    __device__ unsigned line_in(const Half &half, int line) const
-    {
-        return unsigned(lesser(half.first_line + first + line % 16, half.last_line));
-    }
-};
 
 /* Walks over a warp's rounds of an item. A quad's lanes have neighbouring packs of four lines. */
 template <int RoundBytes>

@@ -3,8 +3,8 @@
 #ifndef MOE_CUDA_SM80_STREAM_SUMS_H
 #define MOE_CUDA_SM80_STREAM_SUMS_H
 
-#include "backends/cuda/sm80/stream/share.h"
-#include "backends/gpu/gemm/row_epilogue.h"
+#include "backends/cuda/sm80/stream/fragments.h"
+#include "backends/gpu/stream/epilogue.h"
 
 namespace moe::sm80::stream
 {
@@ -61,46 +61,8 @@ struct Sums {
     __device__ void finish(char *stage, const RowList<float, most_rows> &list, int own_warp,
                            int part_bytes) const
     {
-        const int deep = 1 << item.deep_log2;
-        const int own_strip = item.strip_of(own_warp), own_round = item.round_of(own_warp);
-        const auto staged_by = [&](int round) {
-            return reinterpret_cast<float *>(stage +
-                                             (round * item.across() + own_strip) * part_bytes);
-        };
-        Isa::sync_warp();
-        stage_sums(staged_by(own_round));
-        const int each = (count + deep - 1) >> item.deep_log2;
-        const int first = own_round * each;
-        const int end = own_strip < item.strips ? lesser(first + each, count) : 0;
-        if (deep > 1) {
-            __syncthreads();
-#pragma unroll 1
-            for (int i = first * staged_stride + lane_index(); i < end * staged_stride;
-                 i += staged_stride) {
-                float sum = staged_by(0)[i];
-#pragma unroll 1
-                for (int round = 1; round < deep; round++)
-                    sum += staged_by(round)[i];
-                staged_by(0)[i] = sum;
-            }
-        }
-        Isa::sync_warp();
-        const RowTile<most_rows, strip_lines> tile = {list.expert, count,
-                                                      item.first_strip + own_strip};
-        if (first < end)
-            RowEpilogue<T, Gate, most_rows, strip_lines, 32, true>{p,
-                                                                   tile,
-                                                                   list,
-                                                                   staged_by(0) +
-                                                                       first * staged_stride,
-                                                                   staged_stride,
-                                                                   first,
-                                                                   end,
-                                                                   unsigned(lane_index())}
-                .finish_forward();
-        if (deep > 1)
-            __syncthreads();
-        Isa::sync_warp();
+        finish_rows<Isa>(p, item, list, 0, count, stage, own_warp, part_bytes,
+                         [&](float *staged) { stage_sums(staged); });
     }
 
   private:

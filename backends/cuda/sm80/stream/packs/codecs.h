@@ -8,7 +8,7 @@
 #define MOE_CUDA_SM80_STREAM_PACKS_CODECS_H
 
 #include "backends/cuda/sm80/code_pairs.h"
-#include "backends/cuda/sm80/stream/params.h"
+#include "backends/cuda/sm80/stream/fragments.h"
 
 namespace moe::sm80::stream::packs
 {

@@ -1,12 +1,12 @@
 /* Which strips a block takes. Every block lists the tiles of rows that exist, from the plan or from
  * the ids, and takes an equal share of their strips' cost. So no block is idle, however few experts
  * are in use. */
-#ifndef MOE_CUDA_SM80_STREAM_SHARE_H
-#define MOE_CUDA_SM80_STREAM_SHARE_H
+#ifndef MOE_GPU_STREAM_SHARE_H
+#define MOE_GPU_STREAM_SHARE_H
 
-#include "backends/cuda/sm80/stream/params.h"
+#include "backends/gpu/stream/params.h"
 
-namespace moe::sm80::stream
+namespace moe::streaming
 {
 
 static_assert(threads >= most_ids);
@@ -163,7 +163,8 @@ struct Share {
     template <typename P>
     __device__ void list_by_ids(const P &p, int tile)
     {
-        for (int found = 0, slot = firsts[tile] + lane_index(); found < counts[tile]; slot += 32) {
+        for (int found = 0, slot = firsts[tile] + lane_index(); found < counts[tile];
+             slot += warp) {
             const bool is_ours = slot < p.map.rows && ids[slot] == lists[tile].expert;
             const LaneMask ours = port::ballot(is_ours);
             const int position = found + count_lanes_below(ours);
@@ -222,5 +223,5 @@ struct Item : Run {
     }
 };
 
-} // namespace moe::sm80::stream
+} // namespace moe::streaming
 #endif

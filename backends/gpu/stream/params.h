@@ -5,23 +5,20 @@
  * An *item* is one tile of an expert's rows by up to eight strips, over the whole depth. For each
  * item, a block's eight warps stand some strips wide and some rounds deep, and take each *step*
  * together. */
-#ifndef MOE_CUDA_SM80_STREAM_PARAMS_H
-#define MOE_CUDA_SM80_STREAM_PARAMS_H
+#ifndef MOE_GPU_STREAM_PARAMS_H
+#define MOE_GPU_STREAM_PARAMS_H
 
-#include "backends/cuda/common/registers.h"
 #include "backends/gpu/gemm/gate.h"
 #include "backends/gpu/gemm/row_tile.h"
 #include "backends/gpu/quant/formats.h"
 #include "backends/gpu/support/divisor.h"
 
-namespace moe::sm80::stream
+namespace moe::streaming
 {
 
-constexpr int warps_log2 = 3, warps = 1 << warps_log2, threads = 32 * warps;
+constexpr int warps_log2 = 3, warps = 1 << warps_log2, threads = warp * warps;
 constexpr int strip_lines = 32;
-constexpr int lane_lines = 4; /* 8 apart */
 constexpr int most_rows = 32;
-constexpr int stages = 2;
 
 /* How many tiles a block's share may touch. The launch has enough blocks for that. */
 constexpr int most_tiles = 4;
@@ -29,10 +26,7 @@ constexpr int most_tiles = 4;
 /* The time that a strip of up to eight rows takes. Each further eight add Params::rows_cost. */
 constexpr int strip_cost = 6;
 
-/* A warp's part of a stage, at the least. It holds a round and its scales, and at the end of an
- * item its sums. */
-constexpr int staged_stride = strip_lines + 4;
-constexpr int warp_bytes = most_rows * staged_stride * sizeof(float);
+constexpr int staged_stride = strip_lines + 4; /* of a strip's sums */
 
 /* The weights behind one half of every strip. Strides are in bytes. */
 struct Half {
@@ -43,6 +37,17 @@ struct Half {
     int64_t scale_stride[3];
     int first_line; /* of strip 0 */
     int last_line;
+};
+
+struct Strip {
+    int expert;
+    int first; /* line, from each half's first */
+
+    /* Lines past the last read that one, and their sums go unused. */
+    __device__ unsigned line_in(const Half &half, int line) const
+    {
+        return unsigned(lesser(half.first_line + first + line % 16, half.last_line));
+    }
 };
 
 template <typename T>
@@ -63,12 +68,6 @@ struct Params : RowGemm<T, Gate> { /* whose column tiles are strips */
     TensorScale tensor_scales[2];
 };
 
-/* A lane's line j of a strip. */
-__device__ inline int line_of(int j)
-{
-    return 8 * j + lane_index() / 4;
-}
-
 /* What is left of a block's run of strips. */
 struct Run {
     int strips_left;
@@ -76,5 +75,5 @@ struct Run {
     int tile = 0;
 };
 
-} // namespace moe::sm80::stream
+} // namespace moe::streaming
 #endif
