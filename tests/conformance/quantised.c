@@ -54,6 +54,8 @@ static const experts_case in_experts[] = {
     {{"fp8-arithmetic-invariant", BF16, NORMAL, .dense = true}, {900, 256, 128, 90, 2}, UNIFORM, ALLOW_FP8 | FORWARD_ONLY | INVARIANT, {{FP8}}, .weight_on_input = true},
     {{"mxfp4-decode-rows", HALVES, NORMAL, PACKED}, {48, 352, 96, 5, 2}, HOT, FORWARD_ONLY, {{MX}}},
     {{"fp8-decode-rows", HALVES, NORMAL, PACKED}, {48, 272, 144, 5, 2}, HOT, FORWARD_ONLY, {{FP8, .block = {1, 128}}}},
+    {{"fp8-rows", HALVES, NORMAL}, {75, 352, 96, 9, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, FP8, .block = {24, 160}}, .two_tensors = true}},
+    {{"fp8-rows-deep", BF16 | F32, NORMAL, .dense = true}, {37, 4256, 32, 2, 1}, HOT, FORWARD_ONLY, {{FP8, .block = {5, 96}}}},
     {{"dense-fp8-decode", COMMON, NORMAL, .dense = true}, {5, 384, 256, 6, 2}, UNIFORM, INFERENCE, {{FP8}}},
     {{"dense-fp8", COMMON, NORMAL, .dense = true}, {900, 256, 128, 4, 1}, UNIFORM, INFERENCE, {{FP8}}},
     {{"dense-fp8-many-rows", HALVES, NORMAL, .dense = true}, {1600, 128, 64, 2, 2}, UNIFORM, 0, {{FP8}}},

@@ -5,14 +5,26 @@
 
 #include "backends/cpu/kernels/epilogue.h"
 #include "backends/cpu/kernels/pieces.h"
+#include "backends/cpu/kernels/quant/choice.h"
 #include "backends/cpu/kernels/quant/fp8_dots.h"
 #include "backends/cpu/kernels/quant/mxfp4_dots.h"
+#ifdef TIER_LOOKS_UP
+#include "backends/cpu/kernels/quant/nibble_dots.h"
+#endif
+#ifdef TIER_TILES
+#include "backends/cpu/kernels/quant/fp8_tiles.h"
+#endif
 
 enum { RUN_LINES = 128, GEMV_OUTPUTS = 32 /* in a task */ };
 
 /* The most rows for which pieces.h is used and not packing: their inputs must stay in the
  * second-level cache. The bf16 instructions make each further row of a packed band cheap. */
-enum { STREAMED_ROWS = PACKED_DEPTH > 1 ? GEMV_ROWS : LANES == 8 ? 32 : 16 };
+enum { PIECED_ROWS = PACKED_DEPTH > 1 ? GEMV_ROWS : LANES == 8 ? 32 : 16 };
+
+enum { STREAMED_ROWS = (int)FP8_ROWS > PIECED_ROWS ? FP8_ROWS : PIECED_ROWS };
+
+_Static_assert((int)MXFP4_ROWS <= STREAMED_ROWS && (int)NIBBLE_ROWS <= STREAMED_ROWS,
+               "every band fits");
 
 typedef struct gemv_state {
     _Alignas(CACHE_LINE) gemv_inputs in[STREAMED_ROWS];
@@ -20,46 +32,64 @@ typedef struct gemv_state {
     gemv_sums run_sums[STREAMED_ROWS];
     _Alignas(CACHE_LINE) piece_lines piece;
     mxfp4_state mxfp4;
+#ifdef TIER_TILES
+    fp8_tiles fp8;
+#endif
     const char *loaded[STREAMED_ROWS]; /* where each row of `in` came from, or null */
 } gemv_state;
 
 _Static_assert((int)GEMV_DEPTH <= LONGEST_PART, "a run of depth can be dequantised");
 _Static_assert(sizeof(gemv_state) <= CPU_BUFFER_BYTES, "the state fits a thread's buffer");
 
-/* mxfp4_dots.h reorders the inputs, so it takes both weights or neither. */
-static int is_all_mxfp4(const moe_row_gemm_desc *desc)
+static void stream_mxfp4(gemv_state *state, int rows, const quant_lines *from, int64_t lines,
+                         int64_t length)
 {
-    return desc->weight.dtype == MOE_E2M1 && !has_extra(desc, MOE_EXTRA_ENCODING);
+    /* Two passes may share a row, as neither may have as few as mxfp4_integers.h takes. */
+    const int passes = rows <= GEMV_ROWS ? 1 : 2;
+    const int height = (rows + passes - 1) / passes;
+    for (int pass = 0; pass < passes; pass++) {
+        const int first = pass * (rows - height);
+        mxfp4_stream(height, state->run_sums + first, &state->mxfp4, state->in + first, from, lines,
+                     length);
+    }
 }
 
-/* It dequantises so cheaply that two passes beat pieces.h. */
-static int takes_mxfp4_dots(const moe_row_gemm_desc *desc, const band *rows)
+static void stream_any_format(gemv_state *state, int rows, quant_lines from, int64_t lines,
+                              int64_t length)
 {
-    return is_all_mxfp4(desc) && rows->rows <= 2 * GEMV_ROWS;
+    if (rows > 1) {
+        dot_pieces(rows, state->run_sums, state->in, state->piece, (piece_source){.codes = &from},
+                   lines, length);
+        return;
+    }
+    from.ahead = from.step * (from.step < CODES_AHEAD ? 4 : 1);
+    for (int64_t line = 0; line < lines; line++)
+        state->run_sums[0][line] = dot_line(state->in[0], &from, line, length);
 }
 
 static void stream_quantised(gemv_state *state, const band *rows, const moe_row_gemm_desc *desc,
                              const moe_tensor *weight, const part *of, const depth_run *run)
 {
-    quant_lines from = quant_part(desc, weight, rows->expert, of->first, run->first);
-    const int is_few = rows->rows <= GEMV_ROWS;
-    if (takes_mxfp4_dots(desc, rows)) {
-        /* Two passes may share a row, as neither may have as few as mxfp4_integers.h takes. */
-        const int height = is_few ? rows->rows : (rows->rows + 1) / 2;
-        for (int pass = 0; pass < 2 - is_few; pass++) {
-            const int first = pass * (rows->rows - height);
-            mxfp4_stream(height, state->run_sums + first, &state->mxfp4, state->in + first, &from,
-                         of->count, run->count);
-        }
-    } else if (is_few && from.encoding->format == MOE_FORMAT_FP8 && run->count % FP8_STEP == 0) {
+    const quant_lines from = quant_part(desc, weight, rows->expert, of->first, run->first);
+    switch (choose_code_kernel(desc, rows->rows)) {
+    case MXFP4_DOTS:
+        stream_mxfp4(state, rows->rows, &from, of->count, run->count);
+        break;
+#ifdef TIER_LOOKS_UP
+    case NIBBLE_DOTS:
+        nibble_stream(rows->rows, state->run_sums, state->in, &from, of->count, run->count);
+        break;
+#endif
+    case FP8_DOTS:
         fp8_stream(rows->rows, state->run_sums, state->in, &from, of->count, run->count);
-    } else if (rows->rows == 1) {
-        from.ahead = from.step * (from.step < CODES_AHEAD ? 4 : 1);
-        for (int64_t line = 0; line < of->count; line++)
-            state->run_sums[0][line] = dot_line(state->in[0], &from, line, run->count);
-    } else {
-        dot_pieces(rows->rows, state->run_sums, state->in, state->piece,
-                   (piece_source){.codes = &from}, of->count, run->count);
+        break;
+#ifdef TIER_TILES
+    case FP8_TILES:
+        fp8_stream_tiles(rows->rows, state->run_sums, &state->fp8, &from, of->count, run->count);
+        break;
+#endif
+    default:
+        stream_any_format(state, rows->rows, from, of->count, run->count);
     }
 }
 
@@ -93,7 +123,7 @@ static int lines_cross_depth(const moe_row_gemm_desc *desc)
 
 static int64_t rows_for_layout(const moe_tensor *weight)
 {
-    return !weight->dtype || weight->stride[2] == 1 ? STREAMED_ROWS
+    return !weight->dtype || weight->stride[2] == 1 ? PIECED_ROWS
            : weight->stride[1] == 1                 ? GEMV_ROWS
                                                     : 0;
 }
@@ -104,7 +134,9 @@ static int64_t streamed_rows(const moe_row_gemm_desc *desc)
 {
     if (desc->head.flags & MOE_BATCH_INVARIANT || desc->scaling.is_transposed)
         return 0;
-    return host_min(rows_for_layout(&desc->weight), rows_for_layout(&desc->weight2));
+    const int64_t pieced =
+        host_min(rows_for_layout(&desc->weight), rows_for_layout(&desc->weight2));
+    return most_code_rows(desc) > pieced ? most_code_rows(desc) : pieced;
 }
 
 static int64_t run_length(const moe_row_gemm_desc *desc)
@@ -142,19 +174,30 @@ static void load_run_inputs(gemv_state *state, const row_job *job, const band *r
     if (count_runs(desc) == 1 && memcmp(wanted, state->loaded, sizeof wanted) == 0)
         return;
     memcpy(state->loaded, wanted, sizeof wanted);
+    const code_kernel kernel = choose_code_kernel(desc, rows->rows);
+#ifdef TIER_TILES
+    if (kernel == FP8_TILES) {
+        fp8_pack_inputs(&state->fp8, wanted, rows->rows, run->count);
+        return;
+    }
+#endif
     for (int i = 0; i < rows->rows; i++) {
         widen(state->in[i], wanted[i], desc->in.dtype, 1, run->count);
         span_zero(state->in[i] + run->count, 2 * (int64_t)LANES);
     }
-    if (takes_mxfp4_dots(desc, rows))
+    if (kernel == MXFP4_DOTS)
         mxfp4_arrange_inputs(&state->mxfp4, state->in, rows->rows, run->count);
+    else if (kernel == NIBBLE_DOTS)
+        arrange_by_words(state->in, rows->rows, run->count);
+    else if (kernel == FP8_DOTS)
+        fp8_arrange_inputs(state->in, rows->rows, run->count);
 }
 
 static gemv_state *begin_streaming(const row_job *job, const cpu_worker *worker)
 {
     gemv_state *state = worker->buffer;
     state->loaded[0] = NULL;
-    if (is_all_mxfp4(job->desc))
+    if (choose_code_kernel(job->desc, 1) == MXFP4_DOTS)
         mxfp4_fill_tables(&state->mxfp4);
     return state;
 }

@@ -5,6 +5,7 @@
 #define MOE_CPU_KERNELS_MULTIPLY_TILES_H
 
 #include "backends/cpu/kernels/block.h"
+#include "backends/cpu/kernels/tiles.h"
 
 enum {
     STRIP_ROWS = 2 * LANES,
@@ -62,23 +63,18 @@ static void multiply_strip(const strip *part, prefetch_queue *queue)
     const int64_t prefetches = turns ? moe_divide_up(queue->count, turns) : 0;
     prefetch_queue ahead = *queue;
     prefetch_over(&ahead, turns * prefetches);
-    __asm__ volatile("" ::: "memory"); /* GCC's tile loads do not say that they read memory */
+    finish_stores();
     for (int64_t column = 0; column < now.columns; column += PANEL_COLUMNS)
         multiply_tiles(now.rows > LANES, now.sums + column, now.left,
                        packed_column(now.right, (uint64_t)column), now.depth, now.accumulate,
                        &ahead, prefetches);
-    __asm__ volatile("" ::: "memory");
+    finish_stores();
 }
 
 static void multiply_begin(void)
 {
-    static const struct {
-        _Alignas(CACHE_LINE) uint8_t palette;
-        uint8_t reserved[15];
-        uint16_t row_bytes[16];
-        uint8_t rows[16];
-    } shapes = {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
-    _tile_loadconfig(&shapes);
+    const tile_shape whole = {TILE_LINES, sizeof(vec)};
+    set_tile_shapes((tile_shape[]){whole, whole, whole, whole, whole, whole, whole, whole});
 }
 
 static void multiply_end(void)

@@ -104,6 +104,31 @@ static inline __attribute__((always_inline)) void vec_store_fp8_as_halves(uint16
     __asm__("" : "+m"(*(uint16_t(*)[16])to));
 }
 
+/* A whole run of codes in fewer instructions still: the even ones and then the odd, which need no
+ * shuffle. NaN comes out as a number, so the largest bytes are noted, signed and unsigned. */
+#define TIER_PARTS_FP8
+typedef struct largest_codes {
+    __m256i as_signed, as_unsigned;
+} largest_codes;
+
+static inline __attribute__((always_inline)) void
+vec_store_fp8_run(uint16_t to[32], const uint8_t *codes, largest_codes *largest)
+{
+    const __m256i bytes = _mm256_loadu_si256((const void *)codes);
+    const __m256i kept = _mm256_set1_epi16((short)0xbf80);
+    _mm256_storeu_si256((void *)to, _mm256_maddubs_epi16(_mm256_set1_epi16(128), bytes) & kept);
+    _mm256_storeu_si256((void *)(to + 16), _mm256_srai_epi16(bytes, 1) & kept);
+    largest->as_signed = _mm256_max_epi8(largest->as_signed, bytes);
+    largest->as_unsigned = _mm256_max_epu8(largest->as_unsigned, bytes);
+    __asm__("" : "+m"(*(uint16_t(*)[32])to), "+x"(largest->as_signed), "+x"(largest->as_unsigned));
+}
+
+static inline int has_nan_code(largest_codes largest)
+{
+    return _mm256_movemask_epi8(_mm256_cmpeq_epi8(largest.as_signed, _mm256_set1_epi8(127)) |
+                                _mm256_cmpeq_epi8(largest.as_unsigned, _mm256_set1_epi8(-1)));
+}
+
 /* The values have 16 bits, so a byte shuffle looks up each half. */
 #define TIER_LOOKS_UP
 #define TIER_INTEGER_ROWS 2
@@ -138,6 +163,11 @@ vec_look_up_nibbles(vec to[8], const uint8_t *from, nibble_table table)
         to[i / 2 * 4 + i % 2 + 2] =
             _mm256_castsi256_ps(_mm256_and_si256(pairs, _mm256_set1_epi32(-0x10000)));
     }
+}
+
+static inline vec vec_pick(const float from[LANES], vec_ints indices)
+{
+    return _mm256_permutevar8x32_ps(_mm256_loadu_ps(from), indices);
 }
 
 static inline vec vec_load_quads(const float *const quads[2])

@@ -73,6 +73,19 @@ static inline float real_from_half(uint16_t bits)
     return _cvtsh_ss(bits);
 }
 
+/* See load_fp8. */
+#define TIER_FP8_AS_HALVES
+static inline __attribute__((always_inline)) void vec_store_fp8_as_halves(uint16_t to[32],
+                                                                          const uint8_t *codes)
+{
+    const __m512i shifted =
+        _mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)codes)), 7);
+    const __m512i carried = _mm512_add_epi16(shifted, _mm512_set1_epi16(128));
+    const __m512i halves = shifted ^ (carried & _mm512_set1_epi16(0x4000));
+    _mm256_storeu_si256((void *)to, _mm512_castsi512_si256(halves));
+    _mm256_storeu_si256((void *)(to + LANES), _mm512_extracti64x4_epi64(halves, 1));
+}
+
 #define TIER_LOOKS_UP
 typedef vec nibble_table;
 
@@ -88,6 +101,11 @@ vec_look_up_nibbles(vec to[8], const uint8_t *from, nibble_table table)
 #pragma GCC unroll 8
     for (int j = 0; j < 8; j++)
         to[j] = _mm512_permutexvar_ps(_mm512_srli_epi32(words, 4 * j), table);
+}
+
+static inline vec vec_pick(const float from[LANES], vec_ints indices)
+{
+    return _mm512_permutexvar_ps(indices, _mm512_loadu_ps(from));
 }
 
 static inline vec vec_load_quads(const float *const quads[4])

@@ -73,6 +73,14 @@ vec_look_up_nibbles(vec to[8], const uint8_t *from, nibble_table table)
     }
 }
 
+typedef uint32x4_t vec_ints;
+
+static inline vec vec_pick(const float from[LANES], vec_ints indices)
+{
+    const uint8x16_t places = vreinterpretq_u8_u32(indices * 0x04040404 + 0x03020100);
+    return vreinterpretq_f32_u8(vqtbl1q_u8(vld1q_u8((const uint8_t *)from), places));
+}
+
 static inline vec vec_load_quads(const float *const quads[1])
 {
     return vld1q_f32(quads[0]);

@@ -108,9 +108,8 @@ INLINE void take_values(value_sink *sink, int64_t first, int i, vec values)
  * only code from which adding one carries into it. The values are too small by
  * MOE_E4M3_HALF_FACTOR.
  */
-INLINE void load_fp8(vec to[2], const uint8_t *codes)
+INLINE void store_fp8_as_halves(uint16_t halves[2 * LANES], const uint8_t *codes)
 {
-    _Alignas(vec) uint16_t halves[2 * LANES];
 #ifdef TIER_FP8_AS_HALVES
     vec_store_fp8_as_halves(halves, codes);
 #else
@@ -119,18 +118,26 @@ INLINE void load_fp8(vec to[2], const uint8_t *codes)
         halves[i] = shifted ^ ((shifted + 128) & 0x4000);
     }
 #endif
+}
+
+INLINE void load_fp8(vec to[2], const uint8_t *codes)
+{
+    _Alignas(vec) uint16_t halves[2 * LANES];
+    store_fp8_as_halves(halves, codes);
     to[0] = vec_load_f16(halves);
     to[1] = vec_load_f16(halves + LANES);
 }
 
-INLINE void dequantise_fp8_run(value_sink *sink, int first, const uint8_t *codes, float scale)
+/* Each value is multiplied by both factors. */
+INLINE void dequantise_fp8_run(value_sink *sink, int first, const uint8_t *codes, float factor,
+                               float scale)
 {
     UNROLL
     for (int i = 0; i < CODE_RUN / LANES; i += 2) {
         vec small[2];
         load_fp8(small, codes + i * LANES);
-        take_values(sink, first, i, small[0] * MOE_E4M3_HALF_FACTOR * scale);
-        take_values(sink, first, i + 1, small[1] * MOE_E4M3_HALF_FACTOR * scale);
+        take_values(sink, first, i, small[0] * factor * scale);
+        take_values(sink, first, i + 1, small[1] * factor * scale);
     }
 }
 
@@ -140,7 +147,7 @@ INLINE void dequantise_run(value_sink *sink, int first, moe_format format, const
                            unsigned column, int run, float scale, int zero)
 {
     if (format == MOE_FORMAT_FP8) {
-        dequantise_fp8_run(sink, first, codes + column, scale);
+        dequantise_fp8_run(sink, first, codes + column, MOE_E4M3_HALF_FACTOR, scale);
         return;
     }
     moe_floats values[CODE_RUN / LANES];
@@ -154,13 +161,21 @@ INLINE void dequantise_run(value_sink *sink, int first, moe_format format, const
 
 enum { LONGEST_PART = 4096, MOST_SCALES = LONGEST_PART / 16 };
 
+/* The blocks that the first `length` codes of a line lie in. */
+INLINE int count_scales(const quant_lines *from, int64_t length)
+{
+    const int32_t block_in = from->scaling->block_in;
+    return 1 + (int)((from->first_column % block_in + length - 1) / block_in);
+}
+
 /* Converts a line's first `count` scales, whole vectors at a time where they lie side by side. */
 static void load_line_scales(moe_real to[MOST_SCALES], const moe_line *line, int count)
 {
     const moe_dtype dtype = line->scale_dtype;
     int i = 0;
     if (line->scale_step == moe_dtype_bytes(dtype) && dtype == MOE_E4M3) {
-        for (vec small[2]; i + 2 * LANES <= count; i += 2 * LANES) {
+        for (vec small[2]; i < count && count >= 2 * LANES; i += 2 * LANES) {
+            i = (int)host_min(i, count - 2 * LANES);
             load_fp8(small, line->scales + i);
             vec_store(to + i, small[0] * MOE_E4M3_HALF_FACTOR * line->tensor_scale);
             vec_store(to + i + LANES, small[1] * MOE_E4M3_HALF_FACTOR * line->tensor_scale);
@@ -170,8 +185,10 @@ static void load_line_scales(moe_real to[MOST_SCALES], const moe_line *line, int
             to[i] = host_bits_float(MOE_E8M0_AS_FLOAT_BITS((unsigned)line->scales[i])) *
                     line->tensor_scale;
     } else if (line->scale_step == moe_dtype_bytes(dtype)) {
-        for (; i + LANES <= count; i += LANES)
+        for (; i < count && count >= LANES; i += LANES) {
+            i = (int)host_min(i, count - LANES);
             vec_store(to + i, vec_load_as(line->scales, i, dtype) * line->tensor_scale);
+        }
     }
     for (; i < count; i++)
         to[i] = moe_line_scale(*line, i);
@@ -194,6 +211,18 @@ INLINE void dequantise_line_as(moe_format format, moe_traits traits, value_sink 
     unsigned column = (unsigned)from->first_column % traits.values;
     unsigned index = 0;
     int first = 0;
+    /* A long block of FP8 takes one multiply and not two, unless that could overflow. */
+    while (format == MOE_FORMAT_FP8 && block > CODE_RUN && first + run <= count &&
+           fabsf((float)scales[index]) < 0x1p119F) {
+        const float scale = (float)scales[index] * MOE_E4M3_HALF_FACTOR;
+        const int length = (int)host_min(block - within, (count - first) / run * run);
+        for (const int end = first + length; first < end; first += run, codes += run) {
+            __builtin_prefetch(codes + ahead);
+            dequantise_fp8_run(sink, first, codes, 1, scale);
+        }
+        within = within + length == block ? 0 : within + length;
+        index += within == 0;
+    }
     for (; traits.values % run == 0 ? first < count : first + run <= count; first += run) {
         column = traits.values > run ? column / run * run : 0;
         __builtin_prefetch(codes + ahead + column * traits.bytes / traits.values);

@@ -79,7 +79,7 @@ static void mxfp4_fill_tables(mxfp4_state *state)
 
 /* Puts `count` inputs of each row in the order of the codes, and zeros after them up to a whole
  * load. */
-static void mxfp4_arrange_inputs(mxfp4_state *state, gemv_inputs *in, int rows, int64_t count)
+static void arrange_by_words(gemv_inputs *in, int rows, int64_t count)
 {
     for (int i = 0; i < rows; i++) {
         span_zero(in[i] + count, host_round_up(count, LOAD_CODES) - count);
@@ -91,6 +91,11 @@ static void mxfp4_arrange_inputs(mxfp4_state *state, gemv_inputs *in, int rows, 
                     load[j * LANES + lane] = held[lane * WORD_CODES + j];
         }
     }
+}
+
+static void mxfp4_arrange_inputs(mxfp4_state *state, gemv_inputs *in, int rows, int64_t count)
+{
+    arrange_by_words(in, rows, count);
 #ifdef TIER_INTEGER_ROWS
     int32_t until = (int32_t)(count / LOAD_CODES);
     for (int32_t load = until - 1; rows <= TIER_INTEGER_ROWS && load >= 0; load--) {
@@ -161,6 +166,21 @@ INLINE void add_integer_loads(int rows, vec dots[CODE_STREAMS][GEMV_ROWS], const
 #endif
 }
 
+/* Each word's products with each row, times the word's scale. */
+INLINE void add_scaled_words(int rows, vec dots[GEMV_ROWS], gemv_inputs *in, int64_t load,
+                             const vec weights[WORD_CODES], vec scales)
+{
+    UNROLL
+    for (int i = 0; i < rows; i++) {
+        const moe_real *own = in[i] + load * LOAD_CODES;
+        vec sums[2] = {vec_load(own) * weights[0], vec_load(own + LANES) * weights[1]};
+        UNROLL
+        for (int j = 2; j < WORD_CODES; j++)
+            sums[j % 2] = vec_fma(vec_load(own + j * LANES), weights[j], sums[j % 2]);
+        dots[i] = vec_fma(sums[0] + sums[1], scales, dots[i]);
+    }
+}
+
 INLINE void add_load(int rows, vec dots[CODE_STREAMS][GEMV_ROWS], const mxfp4_state *state,
                      gemv_inputs *in, const mxfp4_places *at, int64_t runs)
 {
@@ -175,16 +195,7 @@ INLINE void add_load(int rows, vec dots[CODE_STREAMS][GEMV_ROWS], const mxfp4_st
             if (is_last && i < runs)
                 memcpy(last[i], codes + i * sizeof *last, sizeof *last);
         vec_look_up_nibbles(weights, is_last ? (const uint8_t *)last : codes, state->codes);
-        const vec scales = load_scales(state, at, s, runs);
-        UNROLL
-        for (int i = 0; i < rows; i++) {
-            const moe_real *own = in[i] + at->load * LOAD_CODES;
-            vec sums[2] = {vec_load(own) * weights[0], vec_load(own + LANES) * weights[1]};
-            UNROLL
-            for (int j = 2; j < WORD_CODES; j++)
-                sums[j % 2] = vec_fma(vec_load(own + j * LANES), weights[j], sums[j % 2]);
-            dots[s][i] = vec_fma(sums[0] + sums[1], scales, dots[s][i]);
-        }
+        add_scaled_words(rows, dots[s], in, at->load, weights, load_scales(state, at, s, runs));
     }
 }
 
