@@ -36,6 +36,7 @@ extern const cpu_kernels moe_cpu_neon;
 extern const cpu_kernels moe_cpu_portable;
 extern const cpu_kernels moe_cpu_portable_f64;
 extern const cpu_kernels moe_cpu_bookkeeping;
+extern const cpu_kernels moe_cpu_int8_amx;
 extern const cpu_kernels moe_cpu_int8_avx512_vnni;
 extern const cpu_kernels moe_cpu_int8_avx_vnni;
 extern const cpu_kernels moe_cpu_int8_avx2;

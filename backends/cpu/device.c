@@ -55,6 +55,16 @@ static int has_avx512_vnni(void)
 }
 #endif
 
+#ifdef MOE_CPU_INT8_AMX
+static int has_amx_int8(void)
+{
+    enum { AMX_INT8 = 1 << 25 };
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+    return has_amx() && has_avx512_vnni() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) &&
+           edx & AMX_INT8;
+}
+#endif
+
 #ifdef MOE_CPU_INT8_AVX_VNNI
 static int has_avx_vnni(void)
 {
@@ -114,6 +124,9 @@ static const struct tier *const tiers_end = tiers + sizeof tiers / sizeof *tiers
 /* The kernels for MOE_ALLOW_INT8, best first, each under the name of the tier that it is part of.
  */
 static const struct tier int8_kernels[] = {
+#ifdef MOE_CPU_INT8_AMX
+    {"amx", has_amx_int8, &moe_cpu_int8_amx},
+#endif
 #ifdef MOE_CPU_INT8_AVX512_VNNI
     {"avx512", has_avx512_vnni, &moe_cpu_int8_avx512_vnni},
 #endif

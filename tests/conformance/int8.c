@@ -11,14 +11,15 @@ typedef struct int8_case {
     case_head head;
     int64_t inputs;
     parameter_options options;
-    int64_t rows; /* the most; default 5 */
+    int64_t rows;
 } int8_case;
 
-/* The second row fills every code with the byte whose products are largest, or with -128. */
+/* The second row fills every code with the byte whose products are largest, or with -128. Both have
+ * rows enough for AMX, and the first for three of its tiles with a row to spare. */
 /* clang-format off */
 #define IN_GEMM(name, inputs, byte, ...) \
-    {{name, COMMON, SMALL, ODD, .dense = true}, inputs, {__VA_ARGS__}}, \
-    {{name "-extreme", F32, SMALL, PACKED, .dense = true}, inputs, {__VA_ARGS__, .every_byte = (byte)}}
+    {{name, COMMON, SMALL, ODD, .dense = true}, inputs, {__VA_ARGS__}, 35}, \
+    {{name "-extreme", F32, SMALL, PACKED, .dense = true}, inputs, {__VA_ARGS__, .every_byte = (byte)}, 32}
 
 static const int8_case in_gemm[] = {
     IN_GEMM("mxfp4", 672, 0x77, FORMAT(MXFP4)),
@@ -38,13 +39,16 @@ static const int8_case in_gemm[] = {
     IN_GEMM("q2_k", 512, 0xff, FORMAT(Q2_K)),
     IN_GEMM("q3_k", 512, 0xff, FORMAT(Q3_K)),
     IN_GEMM("q4_k", 512, 0xff, FORMAT(Q4_K)),
-    IN_GEMM("q5_k", 512, 0xff, FORMAT(Q5_K)),
+    IN_GEMM("q5_k", 1280, 0xff, FORMAT(Q5_K)),
     IN_GEMM("q6_k", 512, 0xff, FORMAT(Q6_K)),
     IN_GEMM("iq4_nl", 96, 0xf0, FORMAT(IQ4_NL)),
     IN_GEMM("iq4_xs", 512, 0xf0, FORMAT(IQ4_XS)),
     IN_GEMM("gguf_mxfp4", 96, 0x77, FORMAT(GGUF_MXFP4)),
+    {{"few-rows", COMMON, SMALL, .dense = true}, 256, {FORMAT(Q6_K)}, 3},
+    {{"long-groups", BF16, SMALL, .dense = true}, 1376, {FORMAT(UINT4), .block = {1, 96}, .zero_points = true}, 13},
     {{"bands", BF16, NORMAL, .dense = true}, 64, {FORMAT(Q4_0), .bias = BIAS}, 300},
     {{"deepest", F32, NORMAL, .dense = true}, 65536, {FORMAT(NVFP4)}, 17},
+    {{"deepest-tiles", F32, NORMAL, .dense = true}, 65536, {FORMAT(Q4_0)}, 16},
 };
 
 /* Shapes are T, H, I, E, k. The last three cannot use it for one GEMM or for both. */
@@ -116,7 +120,7 @@ static void run_gemm(check *c, const void *data)
 {
     enum { OUTPUTS = 37 };
     const int8_case *row = data;
-    const int64_t rows = row->rows ? row->rows : 5;
+    const int64_t rows = row->rows;
     bool used = false;
     c->skipped = !check_is_cpu(c);
     if (c->skipped)
@@ -139,9 +143,10 @@ static void run_gemm(check *c, const void *data)
                   BY_ROW, used ? accuracy_bound(MOE_F32) : product_bound(c, row->options));
     if (!used)
         return;
-    c->stage = "one row alone";
-    expect_same_bits(c, "out", multiply(c, &p, first_rows(in.device, 1)).host,
-                     first_rows(out.host, 1));
+    c->stage = "fewer rows";
+    for (int64_t few = 1; few <= 3; few += 2)
+        expect_same_bits(c, "out", multiply(c, &p, first_rows(in.device, few)).host,
+                         first_rows(out.host, few));
     c->stage = "an input that is not finite";
     expect_nan_in_last_row_alone(c, &p, &in, out);
 }

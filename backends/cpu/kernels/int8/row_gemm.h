@@ -8,7 +8,11 @@
 #include "backends/cpu/kernels/epilogue.h"
 #pragma GCC diagnostic pop
 
-#include "backends/cpu/kernels/int8/panel.h"
+#ifdef TIER_TILES
+#include "backends/cpu/kernels/int8/multiply_tiles.h"
+#else
+#include "backends/cpu/kernels/int8/multiply_vectors.h"
+#endif
 
 enum {
     DEEPEST = 1 << 16,
@@ -16,15 +20,16 @@ enum {
     TALLEST_BAND = 128,
     BAND_RUNS = 4096, /* about how many input runs stay in the second-level cache */
     TASK_OUTPUTS = 32,
-    HELD_SUMS = 16384
+    HELD_SUMS = 16384,
+    SPARE_ROWS = 16 /* that a micro-kernel may work on, past the last */
 };
 
 typedef struct int8_state {
     vec scales[DEEPEST / HALF_RUN + LOAD];
     vec zero_points[DEEPEST / RUN + LOAD];
-    vec panel_sums[TALLEST_BAND];
+    vec panel_sums[TALLEST_BAND + SPARE_ROWS];
     float sums[HELD_SUMS + TALLEST_BAND * LANES];
-    input_run in[SHORTEST_BAND * DEEPEST / RUN];
+    input_run in[SHORTEST_BAND * DEEPEST / RUN + SPARE_ROWS];
     const char *rounded[TALLEST_BAND]; /* where each row of `in` came from */
     int64_t rounded_rows;
 } int8_state;
@@ -63,16 +68,18 @@ static void multiply_part(int8_state *state, const moe_row_gemm_desc *desc, cons
                .runs_in_group = from.scaling->block_in / RUN,
                .in = state->in,
                .rows = rows->rows};
+    panels_begin(from.encoding->format, rows->rows);
     for (int64_t first = 0; first < of->count; first += LANES) {
         for (int lane = 0; lane < LANES; lane++)
             p.line[lane] = from.codes + host_min(first + lane, of->count - 1) * from.step;
         p.next = p.line[0] + LANES * from.step;
         if (from.scaling->scales.dtype)
             load_outer_scales(state->scales, state->zero_points, &from, first, of->count - first);
-        multiply_panel[from.encoding->format](&p, state->panel_sums);
+        multiply_panel(from.encoding->format, &p, state->panel_sums);
         for (int64_t i = 0; i < rows->rows; i++)
             vec_store(state->sums + i * stride + of->column + first, state->panel_sums[i]);
     }
+    panels_end(from.encoding->format, rows->rows);
 }
 
 /* Tasks are narrow so that threads end together, and are joined so that streams are long. */
