@@ -46,7 +46,8 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "tools/compare",
         description="Times libmoe on a GPU beside its peers, and prints Markdown tables.\n"
-        "`tools/compare cpu` does so on the CPU, and `tools/compare model` times whole steps.",
+        "`tools/compare cpu` does so on the CPU, and `tools/compare model` times whole steps.\n"
+        "If installed, vLLM 0.35 joins `serve`.",
         epilog="\n".join(f"  {name:10}{table.__doc__}" for name, (table, _) in TABLES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -1,7 +1,7 @@
 """Forward passes from a CUDA graph, at every batch size and in each precision."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import torch
@@ -10,8 +10,10 @@ from torch import Tensor
 import libmoe
 
 from .experts import COPY_BYTES_PER_US
+from .peers import or_left_out
 from .quantised import fp8, mxfp4
-from .timing import ROUTINGS, Row, error_of, replayed, require_close
+from .timing import FP8_ARITHMETIC_ERROR, ROUTINGS, Row, replayed, require_close
+from .vllm_peer import Contender, contenders
 from .workload import MODELS, Shape, draw_routing, normal
 
 TOKENS = (1, 4, 16, 32, 64, 128, 256, 1024, 4096, 8192)
@@ -37,9 +39,14 @@ def cool_down() -> None:
 
 
 def time_batch(
-    label: str, shape: Shape, weights: tuple[Weight, ...], values: tuple[Tensor, ...], hot: bool
+    label: str,
+    shape: Shape,
+    weights: tuple[Weight, ...],
+    values: tuple[Tensor, ...],
+    peers: Mapping[str, Contender],
+    hot: bool = False,
 ) -> dict[str, float]:
-    """The time in µs, with FP8 arithmetic too where that applies, and the floor."""
+    """The time in µs, with FP8 arithmetic too where that applies, vLLM's best, and the floor."""
     x = normal(shape.tokens, shape.hidden)
     count = ROUTINGS if shape.tokens <= 256 else 2  # a large batch uses every expert
     routings = [draw_routing(shape, hot) for _ in range(count)]
@@ -53,29 +60,37 @@ def time_batch(
     libmoe.set_batch_invariant(True)  # so that another kernel gives the expected result
     expected = run(values, False, 0)
     libmoe.set_batch_invariant(False)
-    jobs = {label: partial(run, weights, False)}
+    jobs: dict[str, Callable[[int], Tensor]] = {label: partial(run, weights, False)}
     require_close(f"{label} at {shape}", [jobs[label](0)], [expected])
     if label == "FP8":
         jobs["FP8 arithmetic"] = partial(run, weights, True)
-        if not (error := error_of(jobs["FP8 arithmetic"](0), expected)) < 6e-2:
-            raise SystemExit(f"FP8 arithmetic at {shape}: the result is off by {error:.1e}")
+        result = jobs["FP8 arithmetic"](0)
+        require_close(f"FP8 arithmetic at {shape}", [result], [expected], FP8_ARITHMETIC_ERROR)
+    for name, peer in peers.items():  # all before any graph, as their shared workspace may move
+        with or_left_out(f"{name} for {label} at {shape}"):
+            jobs[name] = peer.checked(x, routings)
+    times = replayed(jobs, count)
+    if theirs := [times.pop(name) for name in peers if name in times]:
+        times[f"{label} vLLM"] = min(theirs)
     used = sum(len(ids.unique()) for ids, _ in routings) / count
     read = used * 3 * shape.hidden * shape.intermediate * BYTES[label]
-    return {**replayed(jobs, count), f"{label} floor": read / COPY_BYTES_PER_US}
+    return {**times, f"{label} floor": read / COPY_BYTES_PER_US}
 
 
 @torch.no_grad()
 def serve(name: str, compiles: bool) -> Iterator[Row]:
     """Forward from a graph with the ids given, µs, by the number of tokens"""
     for label in BYTES:
-        weights = draw_weights(label, MODELS[name])
+        shape = MODELS[name]
+        weights, values = draw_weights(label, shape)
+        peers = contenders(label, shape, weights, partial(draw_weights, label))
         cool_down()
         times = {
-            str(tokens): time_batch(label, MODELS[name]._replace(tokens=tokens), *weights, False)
+            str(tokens): time_batch(label, shape._replace(tokens=tokens), weights, values, peers)
             for tokens in TOKENS
         }
-        for way in times["1"]:
-            yield {"weights": way, **{tokens: cell[way] for tokens, cell in times.items()}}
+        for way in dict.fromkeys(way for cell in times.values() for way in cell):
+            yield {"weights": way, **{tokens: cell.get(way, "") for tokens, cell in times.items()}}
 
 
 @torch.no_grad()
@@ -93,7 +108,7 @@ def nearby(name: str, compiles: bool) -> Iterator[Row]:
             weights, ratios[way] = draw_weights(label, shape), {}
             cool_down()
             for tokens in 4, 16, 64, 256:
-                cell = time_batch(label, shape._replace(tokens=tokens), *weights, "hot" in way)
+                cell = time_batch(label, shape._replace(tokens=tokens), *weights, {}, "hot" in way)
                 ratios[way][str(tokens)] = cell[label] / cell[f"{label} floor"]
         base = ratios.pop("usual")
         for way, row in ratios.items():

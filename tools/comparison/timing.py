@@ -13,6 +13,7 @@ Row = dict[str, str | float]
 ROUNDS = 15
 WARM_UP = 2
 ROUTINGS = 16
+FP8_ARITHMETIC_ERROR = 6e-2  # the most that is allowed where activations are quantised
 
 
 def in_turns(jobs: Mapping[str, Job]) -> dict[str, float]:
@@ -74,9 +75,12 @@ def error_of(result: Tensor, expected: Tensor) -> float:
     return float(norm(result.detach() - expected, dtype=wide) / norm(expected, dtype=wide))
 
 
-def require_close(what: str, results: Iterable[Tensor], expected: Sequence[Tensor]) -> None:
+def require_close(
+    what: str, results: Iterable[Tensor], expected: Sequence[Tensor], limit: float | None = None
+) -> None:
     """Refuses to time a wrong answer. The peer rounds too, so the test suite is the finer check."""
-    limit = 2e-2 if expected[0].element_size() == 2 else 1e-4  # the first has the type computed in
+    if limit is None:  # the first has the type computed in
+        limit = 2e-2 if expected[0].element_size() == 2 else 1e-4
     for index, (result, wanted) in enumerate(zip(results, expected, strict=True)):
         error = error_of(result, wanted.detach())
         if not error < limit:
