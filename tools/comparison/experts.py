@@ -10,6 +10,7 @@ from torch import Tensor
 import libmoe
 from libmoe import _staging
 
+from .sonicmoe_peer import sonicmoe_step
 from .timing import ROUTINGS, Job, Row, in_turns, peak_mib, replayed, require_close
 from .workload import (
     MODELS,
@@ -27,7 +28,7 @@ from .workload import (
 )
 
 COPY_BYTES_PER_US = 3.0e6  # what a copy reaches on an H100
-# Of SonicMoE 0.1.2 on an H100, measured as `memory` does.
+# Of SonicMoE 0.1.2 on an H100, measured as `memory` does, for where it is not installed.
 SONICMOE_PEAK_MIB = {
     "fine-7b": 771,
     "qwen3-30b": 449,
@@ -57,6 +58,8 @@ def train(name: str, compiles: bool) -> Iterator[Row]:
     jobs = checked_training(name, operands)
     if compiles:
         jobs["compiled"] = training(compiled_experts(), operands, torch.randn_like(operands.x))
+    if sonicmoe := sonicmoe_step(name, operands):
+        jobs["SonicMoE"] = sonicmoe
     times = in_turns({**jobs, "bound": bound(shape, operands)})
     yield {"T, H, I, E, k": str(shape), **times, "÷ bound": times["libmoe"] / times["bound"]}
 
@@ -92,8 +95,10 @@ def memory(name: str, compiles: bool) -> Iterator[Row]:
         row[f"{who} keeps"] = kept_mib(experts, operands)
         step = training(experts, operands, torch.randn_like(operands.x))
         row[f"{who} peak"] = peak_mib(step) - results
-    if name in SONICMOE_PEAK_MIB:
-        row["÷ SonicMoE's"] = float(row["libmoe peak"]) / SONICMOE_PEAK_MIB[name]
+    if sonicmoe := sonicmoe_step(name, operands):
+        row["SonicMoE peak"] = peak_mib(sonicmoe) - results
+    if peak := row.get("SonicMoE peak", SONICMOE_PEAK_MIB.get(name)):
+        row["÷ SonicMoE's"] = float(row["libmoe peak"]) / float(peak)
     single = partial(in_one_call, step)
     if not all(map(torch.equal, step(), single())):
         raise SystemExit(f"{name}: backward gave other bits in one call than in several")

@@ -47,7 +47,7 @@ def parse() -> argparse.Namespace:
         "tools/compare",
         description="Times libmoe on a GPU beside its peers, and prints Markdown tables.\n"
         "`tools/compare cpu` does so on the CPU, and `tools/compare model` times whole steps.\n"
-        "If installed, vLLM 0.35 joins `serve`.",
+        "If installed, vLLM 0.35 joins `serve`, and SonicMoE 0.1.2 joins `train` and `memory`.",
         epilog="\n".join(f"  {name:10}{table.__doc__}" for name, (table, _) in TABLES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
