@@ -185,6 +185,19 @@ def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
 LAST_STEP_OF_ZERO_INIT = "_build_param_buckets"  # a method of ZeroRedundancyOptimizer
 
 
+def let_fsdp2_shard_integers() -> None:
+    """PyTorch 2.11 makes each shard a parameter that asks for a gradient, and only then says
+    whether it does. Integers cannot ask, so they start without one, as they do in 2.13."""
+    if torch.__version__ >= "2.13" or not torch.distributed.is_available():
+        return
+
+    def parameter(data: Tensor, requires_grad: bool = True) -> Tensor:
+        return _Parameter(data, requires_grad and (data.is_floating_point() or data.is_complex()))
+
+    module = pkgutil.resolve_name("torch.distributed.fsdp._fully_shard._fsdp_param")
+    module.nn = SimpleNamespace(**{**vars(torch.nn), "Parameter": parameter})
+
+
 def fsdp1_parameters(parent: Any, child: str) -> list[tuple[Any, str]]:
     """Each flattened parameter's module and name, if `child` is what an FSDP1 wraps."""
     if child != "_fsdp_wrapped_module":

@@ -41,7 +41,7 @@ def widen(tensors):
     }
 
 
-def assert_same_function(ours, theirs, tensors, bound):
+def assert_same_function(ours, theirs, tensors, bound, **own_bounds):
     """Compares the result, and the gradient of each tensor that asks for one, with fp64."""
     wide = widen(tensors)
     got, want = ours(**tensors), theirs(**wide)
@@ -52,7 +52,7 @@ def assert_same_function(ours, theirs, tensors, bound):
     wanted = torch.autograd.grad(want, [wide[name] for name in names], d_out.double())
     for name, grad, reference in zip(names, grads, wanted, strict=True):
         assert grad.dtype == tensors[name].dtype
-        assert_near(grad, reference, bound, f"gradient of {name}")
+        assert_near(grad, reference, own_bounds.get(name, bound), f"gradient of {name}")
 
 
 def normal(*shape, device, dtype=torch.float32, scale=1.0):

@@ -139,7 +139,8 @@ def save(model, folder, bound=2**-7):
         model.save_pretrained(folder)
     if any("transformers' own loader may misread" in str(each.message) for each in heard):
         return True
-    stock = type(model).from_pretrained(folder, dtype=torch.bfloat16).state_dict()
+    with mock.patch("torch.cuda.is_available", return_value=False):  # or it leaves FP8 packed
+        stock = type(model).from_pretrained(folder, dtype=torch.bfloat16).state_dict()
     want = {
         name: t.bfloat16() for name, t in copy.deepcopy(model).dequantize().state_dict().items()
     }

@@ -87,6 +87,7 @@ def test_experts_train_through_it_beside_another_format(device, write, tokens):
         lambda **rest: reference.experts(**plain, **rest),
         tensors,
         BOUNDS[torch.bfloat16],
+        weights=2 * BOUNDS[torch.bfloat16],  # the manual's bound where k is under 16
     )
 
 

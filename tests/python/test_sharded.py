@@ -173,6 +173,8 @@ WHOLE = {"gpt_oss": [mode for mode in MODES if mode != "tp"]}  # it has no plan 
 def test_two_ranks_match_one_process(tmp_path, table):
     if not importlib.util.find_spec("compressed_tensors"):
         table = {n: m for n, m in table.items() if n not in KINDS or n.startswith(("awq", "gptq"))}
+    if torch.__version__ < "2.13":  # `step` cannot gather a strided shard of a weight's gradient
+        table = {name: modes for name, modes in table.items() if name != "plain"}
     sources = {name: source_of(name, tmp_path) for name in table | WHOLE}
     cases = [(n, sources[n], mode) for n, modes in (table | WHOLE).items() for mode in modes]
     tiny.causal_model(moe_intermediate_size=96).save_pretrained(tmp_path / "narrow")

@@ -21,6 +21,7 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..._torch_private import let_fsdp2_shard_integers
 from ..interface import NAME, PROJECTIONS, is_experts
 from ..packed import add_outlines, check_whole, packings, unpack
 from ..shares import cut
@@ -161,6 +162,7 @@ class PackedQuantizer(HfQuantizer):
             )
         spare = {w.name for w in weights} - {w.name for group in groups for w in group.weights}
         numbers |= dict.fromkeys(filter(NOT_NEEDED.search, spare), 0)  # or transformers lists each
+        let_fsdp2_shard_integers()
         if request.distributed is not None:
             follow_plans(model, request.distributed)
         return [_Tagging(numbers, weight_conversions), _Reading(readers), *weight_conversions]
