@@ -186,7 +186,7 @@ static void random_experts(check *c, model_shape s)
     row.capacity = draw_capacity(c, s, &row.keep);
     row.live = draw_live(c, s);
     row.extras = one_in(c, 2) ? INFERENCE : one_in(c, 8) ? EACH_ALONE : 0;
-    if (s.tokens >= 40 && !row.capacity && !row.live && one_in(c, 3))
+    if (row.shape.tokens >= 40 && !row.capacity && !row.live && one_in(c, 3))
         row.extras |= INVARIANT;
     add_to_name(c, "experts", row.shape);
     experts_run(c, &row);
