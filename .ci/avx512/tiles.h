@@ -89,7 +89,7 @@ static inline void amx_multiply(int sums, int left, int right, int is_bf16)
 #undef _tile_dpbf16ps
 #undef _tile_dpbssd
 #define _tile_loadconfig amx_configure
-#define _tile_release() memset(&amx, 0, sizeof amx)
+#define _tile_storeconfig(to) memcpy(to, &amx.shapes, sizeof amx.shapes)
 #define _tile_loadd amx_load
 #define _tile_stream_loadd amx_load
 #define _tile_stored amx_store

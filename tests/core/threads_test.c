@@ -239,6 +239,32 @@ static void a_member_that_keeps_stalling_is_left_out(void **state)
 }
 #endif
 
+#ifdef __x86_64__
+/* ggml sets each thread's tiles up once. */
+static void the_threads_amx_tiles_keep_their_shapes(void **state)
+{
+    (void)state;
+    moe_device_info info = {sizeof info};
+    assert_int_equal(moe_device_describe(the.context.device, &info), MOE_OK);
+    if (!strstr(info.tiers, "amx"))
+        skip();
+    const _Alignas(64) uint8_t before[64] = {[0] = 1, [16] = 32, [48] = 8};
+    _Alignas(64) uint8_t after[64];
+    static uint16_t in[T][H], weight[H][H], out[T][H];
+    static _Alignas(MOE_BUFFER_ALIGNMENT) char workspace[1 << 22];
+    const moe_projection projection = {sizeof projection, moe_tensor_2d(weight, MOE_BF16, H, H)};
+    const moe_gemm_args args = {sizeof args, .projection = &projection,
+                                .in = moe_tensor_2d(in, MOE_BF16, T, H),
+                                .out = moe_tensor_2d(out, MOE_BF16, T, H)};
+    const moe_context context = {sizeof context, the.context.device, .threads = 1,
+                                 .workspace = {workspace, 0, sizeof workspace}};
+    __asm__ volatile("ldtilecfg %0" : : "m"(before));
+    assert_int_equal(moe_gemm_forward(&context, &args), MOE_OK);
+    __asm__ volatile("sttilecfg %0\n tilerelease" : "=m"(after));
+    assert_memory_equal(before, after, sizeof before);
+}
+#endif
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
@@ -250,6 +276,9 @@ int main(void)
         cmocka_unit_test(a_few_tokens_on_any_number_of_threads),
 #ifdef _OPENMP
         cmocka_unit_test(a_member_that_keeps_stalling_is_left_out),
+#endif
+#ifdef __x86_64__
+        cmocka_unit_test(the_threads_amx_tiles_keep_their_shapes),
 #endif
     };
     return cmocka_run_group_tests(tests, set_up, calls_close);

@@ -79,7 +79,7 @@ static void multiply_begin(void)
 
 static void multiply_end(void)
 {
-    _tile_release();
+    restore_tile_shapes();
 }
 
 #endif

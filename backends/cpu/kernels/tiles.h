@@ -17,19 +17,38 @@ INLINE void finish_stores(void)
     __asm__ volatile("" ::: "memory");
 }
 
+typedef struct tile_config {
+    _Alignas(CACHE_LINE) uint8_t palette;
+    uint8_t reserved[15];
+    uint16_t row_bytes[16];
+    uint8_t rows[16];
+} tile_config;
+
+/* The thread may be ggml's, which sets its shapes once and counts on them from then on. */
+static _Thread_local tile_config found_config;
+
+/* GCC thinks that these instructions reach only 8 bytes. */
+INLINE void touch_config(const tile_config *config)
+{
+    __asm__ volatile("" : : "r"(config) : "memory");
+}
+
+static void restore_tile_shapes(void)
+{
+    touch_config(&found_config);
+    _tile_loadconfig(&found_config); /* which releases the tiles if it is all zeros */
+}
+
+/* Until restore_tile_shapes. */
 static void set_tile_shapes(const tile_shape shapes[TILE_REGISTERS])
 {
-    struct {
-        _Alignas(CACHE_LINE) uint8_t palette;
-        uint8_t reserved[15];
-        uint16_t row_bytes[16];
-        uint8_t rows[16];
-    } config = {.palette = 1};
+    _tile_storeconfig(&found_config);
+    tile_config config = {.palette = 1};
     for (int i = 0; i < TILE_REGISTERS; i++) {
         config.row_bytes[i] = (uint16_t)shapes[i].row_bytes;
         config.rows[i] = (uint8_t)shapes[i].rows;
     }
-    __asm__ volatile("" : : "r"(&config) : "memory"); /* GCC thinks that only 8 bytes are read */
+    touch_config(&config);
     _tile_loadconfig(&config);
 }
 

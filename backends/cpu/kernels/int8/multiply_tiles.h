@@ -232,7 +232,7 @@ static void panels_begin(moe_format format, int64_t rows)
 static void panels_end(moe_format format, int64_t rows)
 {
     if (takes_tiles(format, rows))
-        _tile_release();
+        restore_tile_shapes();
 }
 
 #endif

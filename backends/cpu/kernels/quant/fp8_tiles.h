@@ -199,7 +199,7 @@ static __attribute__((noinline)) void fp8_stream_tiles(int rows, gemv_sums *sums
                           state->totals[group][i] * MOE_E4M3_HALF_FACTOR);
         }
     }
-    _tile_release();
+    restore_tile_shapes();
 }
 
 #endif
