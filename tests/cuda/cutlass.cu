@@ -54,16 +54,17 @@ void each_form_and_generation_has_its_kernel()
     int count = 0;
     for (const Card &pretended : {h100, b200}) {
         Opened device(pretended, "cutlass");
-        const auto run = [&](const char *name, const auto &desc) {
+        const int rows_cluster = pretended.architecture == h100.architecture ? 1 : 2;
+        const auto run = [&](const char *name, const auto &desc, int cluster = 2) {
             EXPECT(device.runs(name, desc) && !card.last.overlaps);
-            EXPECT(card.last.blocks == card.multiprocessors && card.last.cluster == 2);
+            EXPECT(card.last.blocks == card.multiprocessors && card.last.cluster == cluster);
             /* Each block keeps a descriptor of 128 bytes for each of the four operands. */
             EXPECT(device.launch.scratch.bytes > card.multiprocessors * 4 * 128);
             kernels[count++] = card.last.kernel;
         };
         for (const moe_dtype dtype : {MOE_BF16, MOE_F16}) {
-            run("cutlass/row_gemm", product(dtype));
-            run("cutlass/row_gemm", product(dtype, true));
+            run("cutlass/row_gemm", product(dtype), rows_cluster);
+            run("cutlass/row_gemm", product(dtype, true), rows_cluster);
             run("cutlass/reduce_gemm", reduction(dtype, dtype));
             run("cutlass/reduce_gemm", reduction(dtype, MOE_F32));
         }

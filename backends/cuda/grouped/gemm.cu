@@ -1,5 +1,5 @@
-/* CUTLASS's grouped GEMM for the generation MOE_CUTLASS_GENERATION, 90 or 100. A pair of blocks
- * makes a 256x256 tile, 64 deep at a step. */
+/* CUTLASS's grouped GEMM for the generation MOE_CUTLASS_GENERATION, 90 or 100. A block makes a
+ * 128x256 tile, 64 deep at a step. */
 #include "backends/cuda/grouped/gemm.h"
 
 /* CUTLASS 4.3 calls libcuda for this, which the driver does not link. */
@@ -32,7 +32,12 @@ using LoopSchedule = gemm::KernelPtrArrayTmaWarpSpecialized2SmSm100;
 using StoreSchedule = epilogue::PtrArrayTmaWarpSpecialized2Sm;
 #endif
 
-using Pair = cute::Shape<cute::_2, cute::_1, cute::_1>;
+/* A pair of blocks shares its columns, but pads an expert's rows to twice as many. Blackwell's
+ * instruction needs one, and on Hopper it pays only where the rows are the depth. */
+template <Form form>
+using Cluster =
+    cute::Shape<cute::Int<MOE_CUTLASS_GENERATION == 90 && form != Form::reduction ? 1 : 2>,
+                cute::_1, cute::_1>;
 using Units = cutlass::arch::OpClassTensorOp;
 using Shapes = gemm::GroupProblemShape<cute::Shape<int32_t, int32_t, int32_t>>;
 
@@ -44,22 +49,22 @@ using Layout =
 template <typename T>
 constexpr int pack = 16 / sizeof(T);
 
-template <typename Out>
+template <Form form, typename Out>
 using Store = typename epilogue::collective::CollectiveBuilder<
-    Architecture, Units, Tile, Pair, epilogue::collective::EpilogueTileAuto, float, float, Out,
-    Layout<true>, pack<Out>, Out, Layout<true>, pack<Out>, StoreSchedule,
+    Architecture, Units, Tile, Cluster<form>, epilogue::collective::EpilogueTileAuto, float, float,
+    Out, Layout<true>, pack<Out>, Out, Layout<true>, pack<Out>, StoreSchedule,
     epilogue::fusion::LinearCombination<Out, float>>::CollectiveOp;
 
 template <typename T, Form form, typename Out>
 using Loop = typename gemm::collective::CollectiveBuilder<
     Architecture, Units, T, Layout<form != Form::reduction>, pack<T>, T, Layout<form != Form::rows>,
-    pack<T>, float, Tile, Pair,
-    gemm::collective::StageCountAutoCarveout<int(sizeof(typename Store<Out>::SharedStorage))>,
+    pack<T>, float, Tile, Cluster<form>,
+    gemm::collective::StageCountAutoCarveout<int(sizeof(typename Store<form, Out>::SharedStorage))>,
     LoopSchedule>::CollectiveOp;
 
 /* A class of its own gives the kernel a name that a profile can show. */
 template <typename T, Form form, typename Out>
-struct Kernel : gemm::kernel::GemmUniversal<Shapes, Loop<T, form, Out>, Store<Out>> {
+struct Kernel : gemm::kernel::GemmUniversal<Shapes, Loop<T, form, Out>, Store<form, Out>> {
 };
 
 /* CUTLASS's shapes and strides are tuples, in which a constant takes no room. */
@@ -91,6 +96,9 @@ typename K::Arguments arguments_for(const Problems &problems, int blocks)
     arguments.epilogue.thread.alpha_ptr = problems.factors;
     cute::get<2>(arguments.epilogue.thread.dAlpha) = problems.factors ? 1 : 0;
     arguments.hw_info.sm_count = blocks;
+    /* The blocks at work then share a few columns of a weight, which is read only once. */
+    if (problems.form != Form::reduction)
+        arguments.scheduler.raster_order = decltype(arguments.scheduler.raster_order)::AlongM;
     return arguments;
 }
 

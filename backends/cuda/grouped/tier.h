@@ -3,7 +3,7 @@
  * first written to the output, and core runs the epilogues as kernels of their own.
  *
  * A Gemm has `tier`, `workspace_bytes(device)` and `run(launch, problems, blocks)`. Its blocks are
- * persistent, and work in pairs. */
+ * persistent, and may work in pairs. */
 #ifndef MOE_CUDA_GROUPED_TIER_H
 #define MOE_CUDA_GROUPED_TIER_H
 
