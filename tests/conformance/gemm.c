@@ -35,6 +35,7 @@ static const gemm_case cases[] = {
     {{"tiles-slots", COMMON, NORMAL}, {300, 136, 200, 6, 2}, RAGGED, SLOT, SLOT, {COLUMNS, BIAS}, .weights = true, .narrow_weights = true},
     {{"tiles-whole", COMMON, NORMAL, PACKED}, {512, 256, 256, 2, 1}, UNIFORM, TOKEN, ROW},
     {{"tiles-accumulate", COMMON, NORMAL}, {300, 200, 136, 6, 2}, RAGGED, TOKEN, ROW, {ROWS, BIAS, .accumulate = true}},
+    {{"tiles-fp32-grads-rows", BF16, NORMAL}, {300, 136, 392, 6, 2}, RAGGED, TOKEN, ROW, {ROWS, .fp32_grads = true, .accumulate = true}},
     {{"tiles-fp32-grads", HALVES, NORMAL}, {300, 264, 136, 6, 2}, RAGGED, TOKEN, ROW, {COLUMNS, BIAS, .fp32_grads = true, .accumulate = true}},
     {{"tiles-other-grad-layout", COMMON, NORMAL}, {150, 72, 200, 5, 2}, RAGGED, TOKEN, ROW, {.fp32_grads = true, .other_grad_layout = true}},
     {{"tiles-fp32-out", HALVES, NORMAL}, {150, 200, 264, 5, 2}, RAGGED, TOKEN, SLOT, {ROWS, BIAS}, .weights = true, .fp32_out = true},

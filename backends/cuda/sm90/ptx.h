@@ -296,6 +296,12 @@ __device__ inline void store_shared_word(uint32_t address, uint32_t word)
     asm volatile("st.shared.u32 [%0], %1;" ::"r"(address), "r"(word) : "memory");
 }
 
+__device__ inline void store_shared_words(uint32_t address, uint32_t first, uint32_t second)
+{
+    asm volatile("st.shared.v2.u32 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
+                 : "memory");
+}
+
 template <typename T>
 __device__ inline Pack<T> load_global_pack(const T *address)
 {

@@ -14,7 +14,7 @@ namespace
 template <typename T, Store how>
 __device__ inline void multiply_reductions(const ReduceParams &p, int warp)
 {
-    RoundedTile<how> backlog = {p, warp};
+    Leftover<T, how> backlog = {p, warp};
     Reader ring;
     float sums[tile_sums] = {};
     for (bool more = true; more;) {
@@ -42,10 +42,12 @@ __device__ inline void multiply_reductions(const ReduceParams &p, int warp)
 #pragma unroll
         for (int i = 0; is_same<T, f16> && i < tile_sums; i++)
             sums[i] *= factor;
+        if (how == Store::wide && p.accumulate && more)
+            add_loaded_result(p, ring, warp, halves, sums);
         if constexpr (how != Store::direct) {
-            round_sums<T, tile_sums / 2>(backlog.words, sums);
             backlog.tile = tile;
             backlog.halves = halves;
+            backlog.take(sums);
         } else if (halves > 0 && p.is_wide) {
             store_direct<float>(p, tile, warp, sums);
         } else if (halves > 0) {
@@ -62,7 +64,7 @@ __global__ void __launch_bounds__(block_threads, 1)
     enter_block(true);
     if (p.is_sorted)
         sort_experts(p.map);
-    run_block([&](int warp) { load_reductions(p, warp); },
+    run_block([&](int warp) { load_reductions<how == Store::wide>(p, warp); },
               [&](int warp) { multiply_reductions<T, how>(p, warp); });
 }
 
@@ -137,12 +139,12 @@ bool fits(const moe_reduce_gemm_desc &desc)
 /* The copy engine adds a rounded sum, which in fp16 could overflow where the total does not. */
 Store store_for(const moe_tensor &out, bool accumulate)
 {
-    if ((accumulate && out.dtype != MOE_BF16) || size_of(out.dtype) != 2 || !starts_on_pack(out))
+    if ((accumulate && out.dtype == MOE_F16) || !starts_on_pack(out))
         return Store::direct;
-    if (can_map(out) && vectors_in_packs(out))
-        return Store::across;
-    const moe_tensor transposed = moe_tensor_transpose(out);
-    return can_map(transposed) && vectors_in_packs(transposed) ? Store::down : Store::direct;
+    const moe_tensor in_lines = runs_down(out) ? moe_tensor_transpose(out) : out;
+    if (!can_map(in_lines) || !vectors_in_packs(in_lines))
+        return Store::direct;
+    return out.dtype == MOE_F32 ? Store::wide : runs_down(out) ? Store::down : Store::across;
 }
 
 moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &desc)
@@ -171,8 +173,8 @@ moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &des
     if (status == MOE_OK)
         status = (swapped ? p.a : p.b).set(launch, desc.map, desc.right, desc.right_at);
     if (status == MOE_OK && how != Store::direct)
-        status =
-            map_boxes(launch, how == Store::down ? moe_tensor_transpose(out) : out, &p.out_boxes);
+        status = map_boxes(launch, p.runs_down ? moe_tensor_transpose(out) : out, &p.out_boxes,
+                           p.is_wide ? wide_line : box);
     Grid grid = {};
     if (status == MOE_OK)
         status = prepare_claims(launch, int64_t(groups) * p.turns_per_group, &grid, &p.counter);
@@ -183,6 +185,7 @@ moe_status launch_reductions(moe_launch *launch, const moe_reduce_gemm_desc &des
         return enqueue(launch,
                        how == Store::across ? reduce_kernel<T, Store::across>
                        : how == Store::down ? reduce_kernel<T, Store::down>
+                       : how == Store::wide ? reduce_kernel<T, Store::wide>
                                             : reduce_kernel<T, Store::direct>,
                        grid, p);
     });

@@ -156,6 +156,28 @@ __device__ inline void load_run(const ReduceParams &p, Ring &ring, const Run &ru
         load_any_step(p, ring, run, share, step, copies_b);
 }
 
+/* A step for each quarter of what the tile will be added to, in the place of B. */
+__device__ inline void load_result(const ReduceParams &p, Ring &ring, const ReduceTile &tile,
+                                   int warp)
+{
+#pragma unroll 1
+    for (int quarter = 0; quarter < wide_quarters; quarter++, ring.step++) {
+        const int2 corner = wide_corner(p, quarter, warp % 2);
+        const int across = tile.across * tile_width + corner.x;
+        const int down = tile.down * tile_height + warp / 2 * box + corner.y;
+        const bool exists = across < p.b.width && down < p.a.width;
+        ring.wait_until_empty();
+        if (elect_one()) {
+            if (exists)
+                load_box(ring.b() + warp * box_bytes, p.out_boxes, p.runs_down ? down : across,
+                         p.runs_down ? across : down, tile.group, ring.full());
+            barrier_expect(ring.full(), exists * box_bytes);
+        }
+        barrier_arrive_after_copies(ring.full());
+    }
+}
+
+template <bool is_wide>
 __device__ inline void load_reductions(const ReduceParams &p, int warp)
 {
     Ring ring;
@@ -180,6 +202,8 @@ __device__ inline void load_reductions(const ReduceParams &p, int warp)
         run.find_places(p.a);
         move_on(is_last(run));
         load_run(p, ring, run, warp);
+        if (is_wide && p.accumulate && is_last(run))
+            load_result(p, ring, run.tile, warp);
     }
     post_last_tile(ring, next.tile, true, warp);
 }

@@ -29,6 +29,17 @@ struct ReduceParams {
     bool accumulate;
 };
 
+/* A warpgroup's part of an fp32 result moves in quarters of two boxes. */
+constexpr int wide_quarters = 4;
+constexpr int wide_line = line_bytes / sizeof(float);
+
+/* How far across and down that part box i of a quarter is. */
+__device__ inline int2 wide_corner(const ReduceParams &p, int quarter, int i)
+{
+    return p.runs_down ? int2{quarter * box, i * wide_line}
+                       : int2{quarter * box + i * wide_line, 0};
+}
+
 /* A group is one split of one expert. A tile with none is the last. */
 struct ReduceTile {
     int group;

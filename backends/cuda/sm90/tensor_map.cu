@@ -53,6 +53,7 @@ moe_status map_boxes(moe_launch *launch, const moe_tensor &tensor, CUtensorMap *
     const cuuint32_t extent[3] = {cuuint32_t(line_length), cuuint32_t(lines), 1};
     const cuuint32_t steps[3] = {1, 1, 1};
     const CUtensorMapDataType type = tensor.dtype == MOE_BF16 ? CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+                                     : size == 4              ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                                      : size == 2              ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                                               : CU_TENSOR_MAP_DATA_TYPE_UINT8;
     const Encode encode = find_encode();

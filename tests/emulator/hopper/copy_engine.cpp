@@ -51,11 +51,12 @@ struct Store {
 
 std::vector<Store> stores[max_threads];
 
-void add_bf16(char *to, const char *from, int64_t bytes)
+template <typename T>
+void add(char *to, const char *from, int64_t bytes)
 {
-    bf16 *sums = reinterpret_cast<bf16 *>(to);
-    for (int i = 0; i < bytes / 2; i++)
-        sums[i] = narrow<bf16>(widen(sums[i]) + widen(reinterpret_cast<const bf16 *>(from)[i]));
+    T *sums = reinterpret_cast<T *>(to);
+    for (size_t i = 0; i < bytes / sizeof(T); i++)
+        sums[i] = narrow<T>(widen(sums[i]) + widen(reinterpret_cast<const T *>(from)[i]));
 }
 
 } // namespace
@@ -85,7 +86,7 @@ void load_box(uint32_t to, const TensorMap &map, Corner corner, uint32_t barrier
 
 void store_box(const TensorMap &map, Corner corner, uint32_t from, bool adds)
 {
-    if (adds && !map.is_bf16)
+    if (adds && !map.is_floating)
         fail("a box is added in a type that the emulator lacks");
     stores[thread_in_cluster()].push_back({Box(map, corner, from), adds});
 }
@@ -96,7 +97,7 @@ void finish_box_stores()
     for (const Store &store : own) {
         store.box.each_pack([&](const char *shared, char *tensor, int64_t bytes) {
             if (store.adds)
-                add_bf16(tensor, shared, bytes);
+                (store.box.map.strides[0] == 2 ? add<bf16> : add<float>)(tensor, shared, bytes);
             else
                 memcpy(tensor, shared, bytes);
         });

@@ -14,7 +14,7 @@ struct TensorMap {
     int64_t lengths[3];
     int64_t strides[3]; /* in bytes */
     int line_bytes, lines;
-    bool is_bf16;
+    bool is_floating; /* bf16 or fp32 */
 
     bool is_legal() const;
 };

@@ -53,7 +53,8 @@ enum CUresult {
 enum CUtensorMapDataType {
     CU_TENSOR_MAP_DATA_TYPE_UINT8,
     CU_TENSOR_MAP_DATA_TYPE_UINT16,
-    CU_TENSOR_MAP_DATA_TYPE_BFLOAT16
+    CU_TENSOR_MAP_DATA_TYPE_BFLOAT16,
+    CU_TENSOR_MAP_DATA_TYPE_FLOAT32
 };
 enum CUtensorMapSwizzle {
     CU_TENSOR_MAP_SWIZZLE_32B = 32,
@@ -71,13 +72,15 @@ inline CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType typ
                                        const uint32_t *extent, const uint32_t *, int,
                                        CUtensorMapSwizzle swizzle, int, int)
 {
-    const int size = type == CU_TENSOR_MAP_DATA_TYPE_UINT8 ? 1 : 2;
+    const int size = type == CU_TENSOR_MAP_DATA_TYPE_UINT8     ? 1
+                     : type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32 ? 4
+                                                               : 2;
     *map = {static_cast<char *>(data),
             {int64_t(lengths[0]), int64_t(lengths[1]), int64_t(lengths[2])},
             {size, int64_t(strides[0]), int64_t(strides[1])},
             int(extent[0]) * size,
             int(extent[1]),
-            type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16};
+            type == CU_TENSOR_MAP_DATA_TYPE_BFLOAT16 || type == CU_TENSOR_MAP_DATA_TYPE_FLOAT32};
     return rank == 3 && extent[2] == 1 && map->line_bytes == swizzle && map->is_legal()
                ? CUDA_SUCCESS
                : CUDA_ERROR_INVALID_VALUE;

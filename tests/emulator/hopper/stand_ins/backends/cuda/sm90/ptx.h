@@ -232,6 +232,11 @@ inline void store_shared_word(uint32_t address, uint32_t word)
     memcpy(in_shared(address, 4), &word, 4);
 }
 
+inline void store_shared_words(uint32_t address, uint32_t first, uint32_t second)
+{
+    *reinterpret_cast<uint2 *>(in_shared(address, 8)) = {first, second};
+}
+
 template <typename T>
 Pack<T> load_global_pack(const T *address)
 {
