@@ -3,8 +3,8 @@
  * Fp8, and under the other formats one for each line and *block* of 32 codes.
  *
  *   Fp8, Fp8Lines, Mxfp4   the scale, as fp32
- *   Nvfp4                  the scales of the block's halves, as T, times 2^(shortfall -
- * excess_log2) Uint4                  nibble_pair's offset and then the scale, as T */
+ *   Nvfp4                  its halves' scales, as T, times 2^(shortfall - excess_log2)
+ *   Uint4                  nibble_pair's offset and then the scale, as T */
 #ifndef MOE_SM90_QUANT_BOXES_H
 #define MOE_SM90_QUANT_BOXES_H
 
@@ -143,14 +143,18 @@ struct LineBoxes : CodeBoxes<Format, transposed> {
     const int own_block = threadIdx.x % 32 / 16;
     const int own_line = threadIdx.x % 16;
     const int warp;
-    int64_t expert_at;
+    const char *expert_scales, *expert_zeros;
     int firsts[transposed ? 1 : lines];
     uint32_t fetched[lines] = {};
     uint32_t zeros[lines] = {8, 8, 8, 8};
 
     __device__ LineBoxes(const RowParams &params, const RowTile &tile, int own_warp)
-        : p(params), warp(own_warp), expert_at(tile.expert * scales().stride[0])
+        : p(params), warp(own_warp)
     {
+        const int64_t expert_at = tile.expert * scales().stride[0];
+        const auto *points = static_cast<const char *>(p.zero_points[p.columns.run_of(warp)]);
+        keep(expert_scales = static_cast<const char *>(scales().data) + expert_at * scale_size());
+        expert_zeros = points ? points + expert_at : nullptr;
         const int first = p.columns.start_of(tile.across, warp);
         const auto column = [&](int further) {
             return lesser(first + further, p.columns.width - 1);
@@ -167,19 +171,29 @@ struct LineBoxes : CodeBoxes<Format, transposed> {
         fetch_scales(0);
     }
 
+    /* With few rows the loader's instructions set the pace. Past the end of the depth the inputs
+     * are zero, and the last scales come again. */
     __device__ void fetch_scales(int first)
     {
-        const void *data = scales().data, *points = p.zero_points[p.columns.run_of(warp)];
+        const Divisor &block = transposed ? p.block_out : p.block_in;
+        const int stride = int(p.scales[0].stride[transposed ? 1 : 2]);
+        const int last = transposed ? p.depth - 1 : (p.depth - 1) & -block_depth;
+        int indices[lines];
+#pragma unroll
+        for (int i = 0; i < lines; i++) {
+            const int at = first + (transposed ? own_line + 16 * i : own_block * block_depth);
+            indices[i] = firsts[transposed ? 0 : i] + int(block.divide(lesser(at, last))) * stride;
+        }
         if (is_same<Format, Nvfp4>)
-            fetch<uint8_t, uint16_t>(data, first, fetched);
-        else if (is_same<Format, Uint4> || p.scale_dtype == MOE_F16 || p.scale_dtype == MOE_BF16)
-            fetch<uint16_t>(data, first, fetched);
-        else if (p.scale_dtype == MOE_F32)
-            fetch<uint32_t>(data, first, fetched);
+            fetch<uint8_t, uint16_t>(expert_scales, indices, fetched);
+        else if (scale_size() == 2)
+            fetch<uint16_t>(expert_scales, indices, fetched);
+        else if (scale_size() == 4)
+            fetch<uint32_t>(expert_scales, indices, fetched);
         else
-            fetch<uint8_t>(data, first, fetched);
-        if (is_same<Format, Uint4> && points)
-            fetch<uint8_t>(points, first, zeros);
+            fetch<uint8_t>(expert_scales, indices, fetched);
+        if (is_same<Format, Uint4> && expert_zeros)
+            fetch<uint8_t>(expert_zeros, indices, zeros);
     }
 
     __device__ void store_scales(const Ring &ring) const
@@ -198,20 +212,21 @@ struct LineBoxes : CodeBoxes<Format, transposed> {
         return p.scales[p.columns.run_of(warp)];
     }
 
-    /* Past the end of the depth the inputs are zero, and what came before is kept. */
-    template <typename Element, typename Loaded = Element>
-    __device__ void fetch(const void *data, int first, uint32_t (&to)[lines]) const
+    __device__ int scale_size() const
     {
-        const Element *expert = static_cast<const Element *>(data) + expert_at;
-        const Divisor &block = transposed ? p.block_out : p.block_in;
-        const int stride = int(p.scales[0].stride[transposed ? 1 : 2]);
+        if (!is_same<Format, Fp8Lines>)
+            return is_same<Format, Nvfp4> ? 1 : 2;
+        return p.scale_dtype == MOE_F32 ? 4 : p.scale_dtype == MOE_E8M0 ? 1 : 2;
+    }
+
+    template <typename Element, typename Loaded = Element>
+    __device__ static void fetch(const char *expert, const int (&indices)[lines],
+                                 uint32_t (&to)[lines])
+    {
 #pragma unroll
-        for (int i = 0; i < lines; i++) {
-            const int at = first + (transposed ? own_line + 16 * i : own_block * block_depth);
-            const int index = firsts[transposed ? 0 : i] + int(block.divide(at)) * stride;
-            if (at < p.depth)
-                to[i] = __ldg(reinterpret_cast<const Loaded *>(expert + index));
-        }
+        for (int i = 0; i < lines; i++)
+            to[i] = __ldg(reinterpret_cast<const Loaded *>(expert + uint64_t(uint32_t(indices[i])) *
+                                                                        sizeof(Element)));
     }
 
     __device__ uint32_t word(int i) const
