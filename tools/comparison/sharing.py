@@ -1,5 +1,6 @@
 """A training step as it is really run: beside another stream, and adding to its gradients."""
 
+import statistics
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -57,13 +58,18 @@ def shared(name: str, compiles: bool) -> Iterator[Row]:
     # A kernel's first use loads it, which may wait for the sleeping blocks.
     if not is_unchanged():
         raise SystemExit(f"{name}: a second step gave other bits")
-    row: Row = {}
-    for count in 4, 16:
+    def slowing(count: int) -> float:
         alone = in_turns({"step": step})["step"]
         with holding(count):
-            row[f"{count} multiprocessors held"] = in_turns({"step": step})["step"] / alone
             if not is_unchanged():
                 raise SystemExit(f"{name}: a shared card changed the result")
+            return in_turns({"step": step})["step"] / alone
+
+    # The two cannot take turns step by step, and the clock falls as the card warms.
+    row: Row = {
+        f"{count} multiprocessors held": statistics.median(slowing(count) for _ in range(5))
+        for count in (4, 16)
+    }
     sums = {"into bf16": accumulating(torch.bfloat16), "into fp32": accumulating(torch.float32)}
     times = in_turns({"step": step, **sums})
     yield row | {f"accumulating {way}": times[way] / times["step"] for way in sums}
