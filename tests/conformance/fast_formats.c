@@ -14,6 +14,10 @@
     {{"stream-" name "-one", BF16, NORMAL, PACKED, .dense = true}, {1, h, i, 3, 2}, UNIFORM, FORWARD_ONLY, {{ROWS, BIAS, __VA_ARGS__}, GPT_OSS_ACTIVATION}}, \
     {{"stream-" name "-rows", HALVES, NORMAL, PACKED, .dense = true}, {43, h, i, 3, 2}, HOT, FORWARD_ONLY, {{__VA_ARGS__}, .two_tensors = true}}
 
+/* One token and long lines, for which a small enough device has another kernel. */
+#define ALONE(name, ...) \
+    {{"alone-" name, BF16, NORMAL, PACKED, .dense = true}, {1, 2112, 64, 3, 2}, UNIFORM, FORWARD_ONLY, {{__VA_ARGS__}, .two_tensors = true}}
+
 /* Hopper's tiles, forward and back. Their int4 kernels take scales of the activations' type. */
 #define TILED(name, types, ...) \
     {{"tiles-" name, types, NORMAL, PACKED, .dense = true}, {300, 352, 160, 4, 2}, RAGGED, INFERENCE, {{ROWS, BIAS, __VA_ARGS__}}}, \
@@ -23,6 +27,7 @@ static const experts_case in_experts[] = {
     STREAMED("nvfp4", 832, 64, FORMAT(NVFP4)),
     STREAMED("uint4", 800, 96, FORMAT(UINT4)),
     STREAMED("uint4-32", 768, 64, FORMAT(UINT4), .block = {1, 32}),
+    STREAMED("uint4-32-fp16", 832, 192, FORMAT(UINT4), .block = {1, 32}, .scales = MOE_F16),
     STREAMED("uint4-zeros", 864, 96, FORMAT(UINT4), .block = {1, 256}, .scales = MOE_F16, .zero_points = true),
     STREAMED("uint8-zeros", 432, 48, FORMAT(UINT8), .block = {2, 64}, .zero_points = true),
     STREAMED("int8", 400, 80, FORMAT(INT8), .block = {1, 32}),
@@ -32,6 +37,9 @@ static const experts_case in_experts[] = {
     STREAMED("q8_0", 416, 96, FORMAT(Q8_0)),
     STREAMED("q4_k", 768, 256, FORMAT(Q4_K)),
     STREAMED("q6_k", 768, 256, FORMAT(Q6_K)),
+    ALONE("nvfp4", FORMAT(NVFP4)),
+    ALONE("uint4", FORMAT(UINT4), .block = {1, 32}),
+    ALONE("mxfp8", FORMAT(FP8), .scales = MOE_E8M0, .block = {1, 32}),
     {{"stream-shifted", BF16, NORMAL, SHIFTED, .dense = true}, {30, 128, 64, 3, 2}, HOT, FORWARD_ONLY, {{FORMAT(UINT4)}}},
 
     {{"tiles-shifted", BF16, NORMAL, SHIFTED, .dense = true}, {90, 96, 64, 2, 2}, HOT, 0, {{FORMAT(NVFP4)}}},
@@ -54,6 +62,7 @@ typedef struct value_case {
 static const value_case values[] = {
     VALUES_OF("nvfp4", 320, FORMAT(NVFP4)),
     VALUES_OF("uint4", 288, FORMAT(UINT4), .block = {1, 32}, .scales = MOE_F16),
+    VALUES_OF("uint4-words", 320, FORMAT(UINT4), .block = {1, 32}),
     VALUES_OF("uint4-zeros", 608, FORMAT(UINT4), .zero_points = true),
     VALUES_OF("uint4-channels", 288, FORMAT(UINT4), CHANNELS, .scales = MOE_F32, .zero_points = true),
     VALUES_OF("uint8-zeros", 272, FORMAT(UINT8), .block = {1, 32}, .scales = MOE_F32, .zero_points = true),
@@ -68,10 +77,14 @@ static const value_case values[] = {
 
 enum { OUTPUTS = 40, NAN_OUTPUT = 21, MOST_ROWS = 32 };
 
-/* A NaN among one output's codes or scales, and zero points that no code of four bits equals.
- * Returns whether the format has such a NaN. */
-static bool add_oddities(const moe_projection *host)
+/* A NaN among one output's codes or scales, far powers of two, and zero points that no code of four
+ * bits equals. Returns whether the format has such a NaN. */
+static bool add_oddities(const moe_projection *host, moe_dtype dtype)
 {
+    if (host->scales.dtype == MOE_E8M0 && dtype == MOE_BF16) {
+        *byte_at(host->scales, 3, 1) = 200;
+        *byte_at(host->scales, 4, 0) = 20;
+    }
     if (host->zero_points.dtype) {
         *byte_at(host->zero_points, 1, 0) = 255;
         *byte_at(host->zero_points, 2, 0) = 128;
@@ -91,7 +104,7 @@ static void run_values(check *c, const void *data)
     moe_projection device = {.size = sizeof device};
     moe_projection host = {0};
     draw_quantised(c, "weight", row->options, dims2(OUTPUTS, row->inputs), 1, &device, &host);
-    const bool has_nan = add_oddities(&host);
+    const bool has_nan = add_oddities(&host, c->dtype);
     const ref_matrix all = ref_load(ref_decoded_weight(host));
     for (int64_t first = 0, rows = MOST_ROWS; first < row->inputs; first += rows) {
         rows = rows > 7 ? rows - 7 : MOST_ROWS;

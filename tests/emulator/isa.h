@@ -122,6 +122,11 @@ struct Sm80Isa {
         memcpy(words, from, 16);
     }
 
+    static uint32_t repeat_half(uint32_t word, bool high)
+    {
+        return join_halves(word, word, high);
+    }
+
     static uint32_t join_halves(uint32_t first, uint32_t second, bool high)
     {
         return high ? first >> 16 | (second & 0xffff0000u) : (first & 0xffffu) | second << 16;

@@ -41,7 +41,8 @@ constexpr MatrixTier<amd::Wmma<emulator::WmmaIsa>, amd::WmmaShape, amd::GemvShap
     wmma(port::tier_wmma, "wmma/gemv", "wmma/row_gemm", "wmma/reduce_gemm");
 constexpr MatrixTier<amd::Wmma<emulator::Wmma12Isa>, amd::WmmaShape, amd::GemvShape>
     wmma12(port::tier_wmma12, "wmma12/gemv", "wmma12/row_gemm", "wmma12/reduce_gemm");
-constexpr RowGemmKernel quant = sm80::QuantGemv<emulator::Sm80Isa>::entry(port::tier_sm80);
+constexpr RowGemmKernel quant =
+    sm80::stream::packs::QuantGemv<emulator::Sm80Isa>::entry(port::tier_sm80);
 constexpr RowGemmKernel gguf =
     sm80::stream::groups::entry<emulator::Sm80Isa, sm80::stream::groups::Blocks>(port::tier_sm80);
 using Sm80Matrix = sm80::Matrix<emulator::Sm80Isa>;

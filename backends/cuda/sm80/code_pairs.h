@@ -10,13 +10,19 @@ namespace moe::sm80
 
 constexpr uint32_t byte_signs = 0x80808080u, pair_signs = 0x80008000u;
 
-/* The low two bytes of a word, or its high two. A NaN passes for 480. */
+/* The low two bytes of a word, or its high two. They come out 2^shortfall too small, and a NaN
+ * passes for 480. */
+template <typename Isa, typename T>
+__device__ inline uint32_t small_e4m3_pair(uint32_t word, bool high)
+{
+    constexpr int shift = 8 - (exponent_width<T> - Fp8::exponent);
+    return Isa::extend_bytes(word, high) << shift & (pair_signs | 0x7f007fu << shift);
+}
+
 template <typename Isa, typename T>
 __device__ inline uint32_t e4m3_pair(uint32_t word, bool high)
 {
-    constexpr int shift = 8 - (exponent_width<T> - Fp8::exponent);
-    return Isa::template multiply_pairs<T>(Isa::extend_bytes(word, high) << shift &
-                                               (pair_signs | 0x7f007fu << shift),
+    return Isa::template multiply_pairs<T>(small_e4m3_pair<Isa, T>(word, high),
                                            power_of_two_pair<T>(shortfall<Fp8, T>));
 }
 

@@ -90,6 +90,15 @@ struct Isa {
         return __byte_perm(first, second, high ? 0x7632 : 0x5410);
     }
 
+    /* One half of a word, twice. In this form, ptxas folds it into the instruction that uses it. */
+    __device__ static uint32_t repeat_half(uint32_t word, bool high)
+    {
+        uint16_t halves[2];
+        asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(word));
+        asm("mov.b32 %0, {%1, %1};" : "=r"(word) : "h"(high ? halves[1] : halves[0]));
+        return word;
+    }
+
     /* The low two bytes of a word, or its high two, each as a signed half. */
     __device__ static uint32_t extend_bytes(uint32_t word, bool high)
     {

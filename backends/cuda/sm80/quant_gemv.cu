@@ -6,6 +6,6 @@
 namespace moe::sm80
 {
 
-const RowGemmKernel quant_gemv = QuantGemv<Isa>::entry(port::tier_sm80);
+const RowGemmKernel quant_gemv = stream::packs::QuantGemv<Isa>::entry(port::tier_sm80);
 
 } // namespace moe::sm80

@@ -74,10 +74,8 @@ inline Half half_of(const moe_row_gemm_desc &desc, int half)
             lines - 1};
 }
 
-/* Fills in `p`, but for rows_cost and stage_bytes. */
 template <typename T>
-void describe(Params<T> &p, const moe_row_gemm_desc &desc, int round_bytes, int input_room,
-              int tile_rows)
+void describe_weights(Params<T> &p, const moe_row_gemm_desc &desc)
 {
     for (int half = 0; half < 2; half++) {
         p.halves[half] = half_of(desc, half);
@@ -88,8 +86,15 @@ void describe(Params<T> &p, const moe_row_gemm_desc &desc, int round_bytes, int 
     p.line_bytes = int(line_bytes_of(desc));
     p.block_out = Divisor(greater(desc.scaling.block_out, 1));
     p.block_in = Divisor(greater(desc.scaling.block_in, 1));
-    p.starts_early = desc.head.flags & MOE_SETTLED;
+}
 
+/* Fills in `p`, but for rows_cost and stage_bytes. */
+template <typename T>
+void describe(Params<T> &p, const moe_row_gemm_desc &desc, int round_bytes, int input_room,
+              int tile_rows)
+{
+    describe_weights(p, desc);
+    p.starts_early = desc.head.flags & MOE_SETTLED;
     p.rounds = ceil_div(p.line_bytes, round_bytes);
     p.input_room = input_room;
     p.tile_rows = tile_rows;

@@ -3,6 +3,7 @@
 #ifndef MOE_CUDA_SM80_STREAM_SUMS_H
 #define MOE_CUDA_SM80_STREAM_SUMS_H
 
+#include "backends/cuda/sm80/code_pairs.h"
 #include "backends/cuda/sm80/stream/fragments.h"
 #include "backends/gpu/stream/epilogue.h"
 
@@ -29,6 +30,23 @@ __device__ inline void add_terms(EightRows &to, const uint32_t (&pairs)[lane_lin
 __device__ inline float &sum_of(EightRows &sums, int j, int row)
 {
     return sums[j / 2][j % 2 * 2 + row];
+}
+
+/* `nans` has e4m3_nans of each line's codes, which have passed for numbers. */
+template <int Eights>
+__device__ inline void spoil_lines_with_nans(EightRows *sums, const uint32_t (&nans)[lane_lines])
+{
+    if (!port::ballot((nans[0] | nans[1] | nans[2] | nans[3]) & byte_signs))
+        return;
+#pragma unroll
+    for (int j = 0; j < lane_lines; j++) {
+        const bool has_nan = quad_has_nan(nans[j]);
+#pragma unroll
+        for (int i = 0; i < 2 * Eights; i++) {
+            float &sum = sum_of(sums[i / 2], j, i % 2);
+            sum = has_nan ? NAN : sum;
+        }
+    }
 }
 
 template <int Value>

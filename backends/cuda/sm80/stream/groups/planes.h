@@ -118,8 +118,8 @@ struct Planar {
             for (int n = 0; n < Round::eights; n++)
                 round.add_scaled(n, parts[n], scales);
         }
-        if (is_fp8 && port::ballot((nans[0] | nans[1] | nans[2] | nans[3]) & byte_signs))
-            spoil(round, nans);
+        if constexpr (is_fp8)
+            spoil_lines_with_nans<Round::eights>(round.sums, nans);
     }
 
   private:
@@ -148,21 +148,6 @@ struct Planar {
 #pragma unroll
         for (int n = 0; n < Round::eights; n++)
             round.add(parts[n], n, first, pairs);
-    }
-
-    /* A NaN code has passed for 480, so it makes its line's sums NaN. */
-    template <typename Round>
-    __device__ static void spoil(const Round &round, const uint32_t *nans)
-    {
-#pragma unroll
-        for (int j = 0; j < lane_lines; j++) {
-            const bool has_nan = quad_has_nan(nans[j]);
-#pragma unroll
-            for (int i = 0; i < 2 * Round::eights; i++) {
-                float &sum = sum_of(round.sums[i / 2], j, i % 2);
-                sum = has_nan ? NAN : sum;
-            }
-        }
     }
 };
 

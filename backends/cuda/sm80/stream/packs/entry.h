@@ -2,39 +2,12 @@
 #ifndef MOE_CUDA_SM80_STREAM_PACKS_ENTRY_H
 #define MOE_CUDA_SM80_STREAM_PACKS_ENTRY_H
 
-#include "backends/cuda/sm80/quant_gemv.h"
 #include "backends/cuda/sm80/stream/launch.h"
+#include "backends/cuda/sm80/stream/packs/formats.h"
 #include "backends/cuda/sm80/stream/packs/product.h"
 
 namespace moe::sm80::stream::packs
 {
-
-constexpr int round_bytes = Layout<Plain>::round_bytes;
-
-inline bool has_words_of_scales(const moe_tensor &, const moe_scaling &scaling,
-                                const moe_encoding &)
-{
-    const moe_tensor &scales = scaling.scales;
-    return scales.stride[2] == 1 &&
-           (scales.shape[2] | scales.stride[0] | scales.stride[1]) % 4 == 0;
-}
-
-/* A round must have one fp32 scale a line under FP8, and neighbouring ones under the others. */
-inline bool takes_scales(const moe_row_gemm_desc &desc)
-{
-    const moe_tensor &scales = desc.scaling.scales;
-    switch (format_of(desc)) {
-    case MOE_FORMAT_MXFP4:
-        return scales.stride[2] == 1 || scales.shape[2] == 1;
-    case MOE_FORMAT_NVFP4:
-        return every_weight(desc, has_words_of_scales);
-    case MOE_FORMAT_FP8:
-        return scales.dtype == MOE_F32 &&
-               (desc.scaling.block_in % round_bytes == 0 || scales.shape[2] == 1);
-    default:
-        return false;
-    }
-}
 
 inline bool can_run(const moe_row_gemm_desc &desc)
 {
@@ -43,7 +16,7 @@ inline bool can_run(const moe_row_gemm_desc &desc)
 }
 
 /* With more rows an expert, on average, a tiled kernel is faster. And one token with many long
- * lines is quant_gemv.h's in its formats, as its blocks have less to do before they start. */
+ * lines is quant_gemv.h's, as its blocks have less to do before they start. */
 inline bool is_worthwhile(const Device &device, const moe_row_gemm_desc &desc)
 {
     const moe_row_map &map = desc.map;
@@ -52,18 +25,12 @@ inline bool is_worthwhile(const Device &device, const moe_row_gemm_desc &desc)
     const bool has_long_lines = line_bytes_of(desc) > int64_t(warps) * round_bytes;
     const bool fills = map.rows * column_tiles_of(desc, strip_lines) >= 2 * device.multiprocessors;
     return map.rows <= int64_t(map.experts) * most_streamed_rows &&
-           !(map.rows == map.top_k && has_long_lines && fills && quant_gemv_takes_weights(desc));
+           !(map.rows == map.top_k && has_long_lines && fills);
 }
 
 inline bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *)
 {
     return can_run(desc) && is_worthwhile(device, desc);
-}
-
-inline bool fits(const moe_row_gemm_desc &desc)
-{
-    return operands_start_on_packs(desc) &&
-           (!(desc.head.extras & MOE_EXTRA_ENCODING) || scales_start_on_words(desc));
 }
 
 template <typename Isa, typename Format, typename T>
@@ -82,11 +49,8 @@ moe_status launch(moe_launch *call, const moe_row_gemm_desc &desc)
         using T = decltype(type);
         if (!(desc.head.extras & MOE_EXTRA_QUANTIZED))
             return launch_as<Isa, Plain, T>(call, desc);
-        if (format_of(desc) == MOE_FORMAT_NVFP4)
-            return launch_as<Isa, Nvfp4, T>(call, desc);
-        return with_format(desc.weight.dtype, [&](auto format) {
-            return launch_as<Isa, decltype(format), T>(call, desc);
-        });
+        return with_codec_format(
+            desc, [&](auto format) { return launch_as<Isa, decltype(format), T>(call, desc); });
     });
 }
 

@@ -11,7 +11,7 @@ namespace moe::sm80::stream::packs
 
 template <typename Format>
 struct Layout {
-    static constexpr int round_bytes = 64 * lane_packs;
+    static constexpr int round_bytes = packs::round_bytes;
     static constexpr int chunks = 128 / Format::width / chunk_size; /* of inputs, for a pack */
     static constexpr int round_chunks = 4 * lane_packs * chunks;
     static constexpr int round_input_bytes = 16 * round_chunks; /* of one row */
@@ -37,10 +37,9 @@ struct Place {
         return reinterpret_cast<Pack<T> *>(stage + lane_at) + 32 * (pack * lane_lines + line);
     }
 
-    __device__ uint32_t *scales(char *stage) const
+    __device__ char *scales(char *stage) const
     {
-        return reinterpret_cast<uint32_t *>(stage + lane_at - 12 * lane_index() +
-                                            strip_lines * 64 * lane_packs);
+        return stage + warp * warp_bytes + strip_lines * 64 * lane_packs;
     }
 };
 
@@ -55,10 +54,12 @@ struct Loader {
     {
         lines.begin(p, share, item, place.warp, [&](const Strip &strip) {
             const auto scales_in = [&](const Half &half) {
-                const unsigned line = strip.line_in(half, lane_index());
+                const unsigned own = strip.line_in(half, lane_index());
+                const unsigned line = is_same<Format, Fp8>  ? p.block_out.divide(own)
+                                      : fills_slots<Format> ? first_of_fours(strip, half)
+                                                            : own;
                 return half.scales + strip.expert * half.scale_stride[0] +
-                       (is_same<Format, Fp8> ? p.block_out.divide(line) : line) *
-                           half.scale_stride[1];
+                       line * half.scale_stride[1];
             };
             if constexpr (!is_same<Format, Plain>)
                 scales = lane_index() < 16 ? scales_in(p.halves[0]) : scales_in(p.halves[1]);
@@ -78,7 +79,56 @@ struct Loader {
         }
         const int first = (p.line_bytes - lines.bytes_left) * 8 / Format::width;
         lines.advance();
-        Codec<Isa, Format, T>::copy_scales(place.scales(stage), p, scales, first);
+        if constexpr (is_same<Format, Fp8>)
+            Isa::copy_word(place.scales(stage) + 4 * lane_index(),
+                           scales + p.block_in.divide(first) * p.halves[0].scale_stride[2], 4);
+        else if constexpr (fills_slots<Format>)
+            copy_slots(place.scales(stage), first);
+        else if constexpr (!is_same<Format, Plain>)
+            copy_powers(place.scales(stage), first);
+    }
+
+  private:
+    /* A line's E8M0 scales, for the round that starts at input `first`. They start at any address:
+     * whole words come, and the shift that aligns them. Those past the end of the line read as 0.
+     */
+    __device__ void copy_powers(char *slots, unsigned first) const
+    {
+        constexpr int words = Codec<Isa, Format, T>::words;
+        const int skipped = int(reinterpret_cast<uintptr_t>(scales) % 4);
+        const char *const from = scales + (int(first / 32) - skipped);
+        const int end = skipped + int(ceil_div(p.depth - first, 32u));
+        uint32_t *const to = reinterpret_cast<uint32_t *>(slots + lane_index() * slot_bytes);
+#pragma unroll
+        for (int i = 0; i <= words; i++) {
+            if (i < words || skipped)
+                Isa::copy_word(to + i, from + 4 * i, clamp(end - 4 * i, 0, 4));
+        }
+        to[3] = 8 * skipped;
+    }
+
+    /* A copy takes as long as it touches lines of the cache. So a whole slot is filled by a quad, a
+     * word to a lane, and a quad takes every fourth line of one half. This is its first. */
+    __device__ static unsigned first_of_fours(const Strip &strip, const Half &half)
+    {
+        return unsigned(lesser(half.first_line + strip.first, half.last_line - 7) +
+                        lane_index() % 16 / 4);
+    }
+
+    __device__ void copy_slots(char *slots, unsigned first) const
+    {
+        const int lane = lane_index(), word = lane % 4 * 4;
+        const int bytes = int(first) + 16 * word < p.depth ? 4 : 0;
+        const int stride =
+            int(lane < 16 ? p.halves[0].scale_stride[1] : p.halves[1].scale_stride[1]);
+        const bool has_sixteen = lane < 16 ? lines.eight_lines[0] : lines.eight_lines[1];
+        const char *const from = scales + (first / 16 + word);
+        char *const to = slots + lane / 16 * 16 * slot_bytes + lane % 16 * 4;
+        Isa::sync_warp();
+#pragma unroll
+        for (int line = 0; line < 16; line += 4)
+            Isa::copy_word(to + line * slot_bytes, from + int64_t(stride) * line,
+                           line < 8 || has_sixteen ? bytes : 0);
     }
 };
 

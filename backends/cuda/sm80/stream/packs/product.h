@@ -91,8 +91,8 @@ struct Product {
                 for (int n = 0; n < Eights; n++) {
                     const char *inputs =
                         stage + (inputs_at[n] ^ further % 128) + further / 128 * 128;
-                    add_chunk(pairs, *reinterpret_cast<const Pack<T> *>(inputs),
-                              OwnCodec::scales_sums ? parts[n] : sums.at[n]);
+                    add_chunk<Isa, OwnCodec>(pairs, *reinterpret_cast<const Pack<T> *>(inputs),
+                                             OwnCodec::scales_sums ? parts[n] : sums.at[n]);
                 }
             }
         }
@@ -104,16 +104,8 @@ struct Product {
                 for (int i = 0; i < 2 * Eights; i++)
                     sum_of(sums.at[i / 2], j, i % 2) += scale * sum_of(parts[i / 2], j, i % 2);
             }
-        }
-    }
-
-    __device__ static void add_chunk(const uint32_t (&pairs)[lane_lines][4], const Pack<T> inputs,
-                                     EightRows &to)
-    {
-#pragma unroll
-        for (int i = 0; i < 4; i += 2) {
-            const uint32_t b[2] = {OwnCodec::inputs(inputs, i), OwnCodec::inputs(inputs, i + 1)};
-            add_terms<Isa, T>(to, pairs, i, b);
+        } else if constexpr (Format::width == 8) {
+            spoil_lines_with_nans<Eights>(sums.at, codec.nans);
         }
     }
 };
