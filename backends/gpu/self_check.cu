@@ -1,9 +1,11 @@
 /* What a port that has not been run on its hardware proves when a device is opened: that its warps
  * are as wide as it was compiled for, that routing and the plan come out right, and that each
- * matrix kernel gives what the portable one does, on subnormal fp16 inputs too. */
+ * matrix kernel gives what the portable one does, on subnormal fp16 inputs and on
+ * quantised weights too. */
 #include <stdlib.h>
 #include <string.h>
 
+#include "backends/common/formats/traits.h"
 #include "backends/gpu/gemm/gemm_table.h"
 #include "backends/gpu/slots.h"
 #include "backends/gpu/support/warp.h"
@@ -16,12 +18,17 @@ namespace
 constexpr int probe_threads = 128;
 constexpr int tokens = 16, experts = 256, top_k = 8, slots = tokens * top_k;
 constexpr int rows = 32, width = 128;
+constexpr int quant_rows = 17, quant_lines = 32, quant_depth = 256;
+constexpr int most_scales = quant_lines * quant_depth / 16;
 
 /* Everything that the checks read and write. There is one on the host and one on the device. */
 struct Arena {
     struct Factors {
         uint16_t in[rows * width], weight[width * width];
     } whole, subnormal;
+    uint8_t nibbles[quant_lines * quant_depth / 2], e4m3_codes[quant_lines * quant_depth];
+    uint8_t e8m0_scales[most_scales], e4m3_scales[most_scales], zero_points[most_scales];
+    float float_scales[most_scales];
     float out[width * width], expected[width * width];
     float logits[tokens * experts], weights[slots];
     int32_t ids[slots], row_to_slot[slots], slot_to_row[slots], offsets[experts + 1];
@@ -56,12 +63,30 @@ void fill_factors(Arena::Factors *factors, uint16_t one, uint16_t other)
         value = draw();
 }
 
+/* Every code of four bits, FP8's smallest, and scales from 1 to 4. So sums are still exact. */
+void fill_quantised(Arena *arena)
+{
+    uint32_t state = 1;
+    const auto draw = [&] { return uint8_t((state = state * 69069 + 1) >> 24); };
+    for (uint8_t &codes : arena->nibbles)
+        codes = draw();
+    for (uint8_t &code : arena->e4m3_codes)
+        code = draw() & 0x9f;
+    for (int i = 0; i < most_scales; i++) {
+        arena->e8m0_scales[i] = uint8_t(127 + draw() % 3);
+        arena->e4m3_scales[i] = uint8_t(0x38 + draw() % 5 * 4);
+        arena->zero_points[i] = draw() % 16;
+        arena->float_scales[i] = float(1 + draw() % 4);
+    }
+}
+
 void fill_inputs(Arena *arena)
 {
     /* Small multiples of one unit, in fp16 and in bf16 alike, so that every sum is exact in any
      * order. */
     fill_factors(&arena->whole, 0x4000, 0x4200);
     fill_factors(&arena->subnormal, 0x100, 0x200);
+    fill_quantised(arena);
     for (int i = 0; i < tokens * experts; i++)
         arena->logits[i / experts * experts + ranked_expert(i / experts, i % experts)] =
             float(-(i % experts));
@@ -100,10 +125,11 @@ struct Trial {
     }
 
     /* The same as one expert's matrix. */
-    moe_tensor stack(const void *member, moe_dtype dtype) const
+    moe_tensor stack(const void *member, moe_dtype dtype, int64_t height = width,
+                     int64_t length = width) const
     {
-        moe_tensor tensor = moe_tensor_3d(memory, dtype, 1, width, width);
-        tensor.offset = view(member, dtype, width, width).offset;
+        moe_tensor tensor = moe_tensor_3d(memory, dtype, 1, height, length);
+        tensor.offset = view(member, dtype, height, length).offset;
         return tensor;
     }
 
@@ -182,13 +208,15 @@ struct Trial {
         const size_t bytes = desc.out.shape[0] * desc.out.stride[0] * sizeof(float);
         Desc reference = desc;
         reference.out.offset = offsetof(Arena, expected);
-        if (device->tiers != 1u << tier_portable)
-            run(portable->launch, reference);
+        bool has_reference = false;
         for (; *table && status == MOE_OK; table++) {
             const GemmKernel<Desc> &kernel = **table;
             int64_t scratch = 0;
             if (!(device->tiers >> kernel.tier & 1) || !kernel.accepts(*device, desc, &scratch))
                 continue;
+            if (!has_reference)
+                run(portable->launch, reference);
+            has_reference = true;
             memset(host->out, 0xff, bytes);
             call(port::upload(data_of(desc.out), host->out, int64_t(bytes), nullptr));
             run(kernel.launch, desc);
@@ -225,6 +253,42 @@ struct Trial {
         reduction.out = stack(host->out, MOE_F32);
         check_kernels(port_reduce_gemms(), portable_reduce_gemm(), reduction, log);
     }
+
+    void check_format(moe_format format, const void *scales, moe_dtype scale_dtype, moe_dtype dtype,
+                      bool log)
+    {
+        const moe_traits traits = moe_traits_of(format);
+        const int blocks = quant_depth / traits.block_in;
+        moe_row_gemm_desc product = {};
+        const bool is_implied = format == moe_implied_format(traits.codes);
+        product.head.extras = MOE_EXTRA_QUANTIZED | (is_implied ? 0 : MOE_EXTRA_ENCODING);
+        product.map.rows = quant_rows;
+        product.map.experts = product.map.top_k = 1;
+        product.in = view(host->whole.weight, dtype, quant_rows, quant_depth);
+        product.weight = stack(format == MOE_FORMAT_FP8 ? host->e4m3_codes : host->nibbles,
+                               traits.codes, quant_lines, quant_depth);
+        if (traits.codes == MOE_U8) { /* whose strides count bytes */
+            product.weight.stride[0] /= 2;
+            product.weight.stride[1] /= 2;
+        }
+        product.scaling = {stack(scales, scale_dtype, quant_lines, blocks), 1, traits.block_in, 0,
+                           0};
+        product.encoding.format = format;
+        if (traits.options & MOE_ZERO_POINTS)
+            product.encoding.zero_points = stack(host->zero_points, MOE_U8, quant_lines, blocks);
+        if (traits.options & MOE_TENSOR_SCALE)
+            product.encoding.tensor_scale = view(host->float_scales, MOE_F32, 1, 1);
+        product.out = view(host->out, MOE_F32, quant_rows, quant_lines);
+        check_kernels(port_row_gemms(), portable_quant_gemv(), product, log);
+    }
+
+    void check_formats(moe_dtype dtype, bool log)
+    {
+        check_format(MOE_FORMAT_MXFP4, host->e8m0_scales, MOE_E8M0, dtype, log);
+        check_format(MOE_FORMAT_NVFP4, host->e4m3_scales, MOE_E4M3, dtype, log);
+        check_format(MOE_FORMAT_FP8, host->float_scales, MOE_F32, dtype, log);
+        check_format(MOE_FORMAT_UINT4, host->float_scales, MOE_F32, dtype, log);
+    }
 };
 
 } // namespace
@@ -248,6 +312,8 @@ moe_status check_device(Device *device, bool log, moe_message *why)
         trial.check_tiers(trial.host->whole, MOE_F16, log);
         trial.check_tiers(trial.host->whole, MOE_BF16, log);
         trial.check_tiers(trial.host->subnormal, MOE_F16, log);
+        trial.check_formats(MOE_F16, log);
+        trial.check_formats(MOE_BF16, log);
         trial.call(port::release(trial.memory));
     } else {
         trial.status = MOE_ERROR_MEMORY;

@@ -11,6 +11,7 @@ namespace moe::amd
 
 template <typename Isa, int Lanes, int Run>
 struct RunMatrix {
+    using Instructions = Isa;
     static constexpr int lanes = Lanes;
     static constexpr bool in_this_pass = Isa::in_this_pass;
     static constexpr bool copies_async = false;
@@ -38,6 +39,40 @@ struct RunMatrix {
                              2 * together);
         }
         return fragment;
+    }
+
+    /* An operand that is made of one pack from each lane of a line. The order of a sum's terms is
+     * free, so a lane feeds the instruction its own pack. Only a run of 16 needs both. */
+    static constexpr int fragments = ceil_div(8, Run);
+    struct Terms {
+        Fragment at[fragments];
+    };
+
+    template <typename T>
+    __device__ static Terms terms_of(const Pack<T> &own)
+    {
+        if constexpr (Run == 16) {
+            const Pack<T> other = Isa::from_other_half(own);
+            uint32_t words[8];
+#pragma unroll
+            for (int i = 0; i < 8; i++)
+                words[i] = (lane() < 16) == (i < 4) ? own.words[i % 4] : other.words[i % 4];
+            return bit_cast<Terms>(words);
+        } else {
+            return bit_cast<Terms>(own);
+        }
+    }
+
+    /* Likewise, when those packs lie in memory, `stride` apart. */
+    template <typename T>
+    __device__ static Terms terms_at(const Pack<T> *first, int stride, int own_lane)
+    {
+        if constexpr (Run == 16) {
+            const Pack<T> both[2] = {first[0], first[stride]};
+            return bit_cast<Terms>(both);
+        } else {
+            return terms_of(Pack<T>(first[own_lane / 16 * stride]));
+        }
     }
 
     template <typename T>

@@ -47,6 +47,12 @@ __device__ inline T shuffle_xor(T value, int mask)
     return __shfl_xor(value, mask, warp);
 }
 
+#define MOE_PORT_HAS_UNIFORM
+__device__ inline int uniform(int value)
+{
+    return __builtin_amdgcn_readfirstlane(value);
+}
+
 __device__ inline LaneMask ballot(bool vote)
 {
     return LaneMask(__ballot(vote));
@@ -61,6 +67,17 @@ __device__ inline uint32_t pack_halves(float low, float high)
 {
     return __builtin_bit_cast(uint16_t, _Float16(low)) |
            uint32_t(__builtin_bit_cast(uint16_t, _Float16(high))) << 16;
+}
+
+/* A NaN is replaced before it is rounded and not after, which takes fewer registers. */
+#define MOE_PORT_HAS_PACK_BFLOATS
+__device__ inline uint32_t pack_bfloats(float low, float high)
+{
+    const auto round = [](float value) {
+        const uint32_t bits = value != value ? 0x7fff0000u : __builtin_bit_cast(uint32_t, value);
+        return (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    };
+    return round(low) | round(high) << 16;
 }
 
 __device__ inline float fast_exp2(float x)

@@ -2,14 +2,17 @@
 #include "backends/gpu/gemm/matrix_tier.h"
 #include "backends/hip/isa.h"
 #include "backends/hip/matrix.h"
+#include "backends/hip/stream/entry.h"
 
 namespace moe
 {
 namespace
 {
 
-using MfmaTier = MatrixTier<amd::Mfma<amd::MfmaIsa>, amd::MfmaShape, amd::GemvShape>;
-using WmmaTier = MatrixTier<amd::Wmma<amd::WmmaIsa>, amd::WmmaShape, amd::GemvShape>;
+using Mfma = amd::Mfma<amd::MfmaIsa>;
+using Wmma = amd::Wmma<amd::WmmaIsa>;
+using MfmaTier = MatrixTier<Mfma, amd::MfmaShape, amd::GemvShape>;
+using WmmaTier = MatrixTier<Wmma, amd::WmmaShape, amd::GemvShape>;
 
 const MfmaTier &mfma()
 {
@@ -29,8 +32,13 @@ const WmmaTier &wmma()
 
 const RowGemmKernel *const *port_row_gemms()
 {
-    static const RowGemmKernel *const table[] = {&mfma().gemv, &mfma().row_gemm, &wmma().gemv,
-                                                 &wmma().row_gemm, nullptr};
+    static constexpr RowGemmKernel mfma_stream =
+        amd::stream::entry<Mfma>("mfma/stream", port::tier_mfma);
+    static constexpr RowGemmKernel wmma_stream =
+        amd::stream::entry<Wmma>("wmma/stream", port::tier_wmma);
+    static const RowGemmKernel *const table[] = {&mfma_stream, &mfma().gemv, &mfma().row_gemm,
+                                                 &wmma_stream, &wmma().gemv, &wmma().row_gemm,
+                                                 nullptr};
     return table;
 }
 

@@ -61,6 +61,20 @@ moe_add_conformance(emu32.wmma12 BACKEND emu32 DRIVER moe_emu32 TIER wmma12 SIZE
 set_tests_properties(conformance.emu32.wmma12 PROPERTIES
   PASS_REGULAR_EXPRESSION "wmma12/reduce_gemm" FAIL_REGULAR_EXPRESSION "FAIL;differs from")
 
+# AMD's kernel for few rows must take each of its formats, in every layout.
+set(streamed experts/decode-128/fp16 quantised/mxfp4-decode-rows quantised/fp8-decode-rows
+  stream-nvfp4-rows/bf16 stream-uint4-one stream-uint4-zeros-rows/fp16 fast-values/nvfp4
+  fast-values/uint4-zeros/bf16 fast-values/fp8-blocks)
+list(JOIN streamed , streamed)
+foreach(pair emu64:mfma emu32:wmma emu32:wmma12)
+  string(REPLACE : ";" pair ${pair})
+  list(POP_FRONT pair name tier)
+  moe_add_conformance(${name}.${tier}.stream BACKEND ${name} DRIVER moe_${name} TIER ${tier}
+    FILTER ${streamed} ENVIRONMENT MOE_LOG=1)
+  set_tests_properties(conformance.${name}.${tier}.stream PROPERTIES
+    PASS_REGULAR_EXPRESSION "${tier}/stream.* 0 failed" FAIL_REGULAR_EXPRESSION "gemv;row_gemm;dequantise")
+endforeach()
+
 moe_add_conformance(emu64.gfx90a BACKEND emu64 DRIVER moe_emu64 TIER mfma SIZE small FILTER /fp16
   ENVIRONMENT MOE_EMULATOR_GFX90A=1 MOE_LOG=1)
 set_tests_properties(conformance.emu64.gfx90a PROPERTIES FAIL_REGULAR_EXPRESSION "differs from")
@@ -117,6 +131,7 @@ add_fault_test(emucorex warp-width "reports warps of 32 and the kernels were bui
 add_fault_test(emucorex shuffle "routing to 8 of 256 experts, or its plan, came out wrong")
 add_fault_test(emu64 matrix "mfma/[a-z_]* differs.*tiers portable,.* 0 failed")
 add_fault_test(emu64 subnormals "mfma/[a-z_]* differs.*tiers portable,.* 0 failed")
+add_fault_test(emu64 conversion "mfma/stream differs from portable/quant_gemv.*tiers portable,.* 0 failed")
 add_fault_test(emu32 matrix "sm80/[a-z_]* differs.*wmma/[a-z_]* differs.*wmma12/[a-z_]* differs.*tiers portable,.* 0 failed")
 add_fault_test(emu32 grouped "cutlass/reduce_gemm differs.*tiers sm80,.* 0 failed")
 set_property(TEST emu32.finds-grouped APPEND PROPERTY ENVIRONMENT MOE_EMULATOR_CUTLASS=1)

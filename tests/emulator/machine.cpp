@@ -203,6 +203,7 @@ Fault read_fault() noexcept
            : is("matrix")     ? Fault::matrix
            : is("subnormals") ? Fault::subnormals
            : is("grouped")    ? Fault::grouped
+           : is("conversion") ? Fault::conversion
                               : Fault::none;
 }
 

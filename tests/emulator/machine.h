@@ -22,7 +22,7 @@ extern const bool is_hopper;
 extern const int shared_limit;
 
 /* A defect for the driver's self-checks to find, named by the variable MOE_EMULATOR_FAULT. */
-enum class Fault { none, warp_width, shuffle, matrix, subnormals, grouped };
+enum class Fault { none, warp_width, shuffle, matrix, subnormals, grouped, conversion };
 extern const Fault fault;
 
 /* MOE_EMULATOR_GFX90A is set: the MFMA instructions are CDNA 2's, and not CDNA 3's. */

@@ -8,6 +8,8 @@
 #include "backends/gpu/gemm/matrix_tier.h"
 #include "backends/gpu/gemm/router_gemv.h"
 #include "backends/hip/matrix.h"
+#include "backends/hip/stream/entry.h"
+#include "tests/emulator/amd_lanes.h"
 #include "tests/emulator/grouped_gemm.h"
 #include "tests/emulator/isa.h"
 
@@ -55,13 +57,20 @@ constexpr ReduceGemmKernel wide_sums = MatrixReduceGemm<Sm80Matrix, sm80::Wide>:
 constexpr RowGemmKernel router = RouterGemv::entry("sm80/router_gemv", port::tier_sm80);
 constexpr RowGemmKernel grouped_rows = grouped::row_entry<emulator::GroupedGemm>();
 constexpr ReduceGemmKernel grouped_sums = grouped::reduce_entry<emulator::GroupedGemm>();
+constexpr RowGemmKernel wmma_stream =
+    amd::stream::entry<amd::Wmma<emulator::Amd<emulator::WmmaIsa>>>("wmma/stream", port::tier_wmma);
+constexpr RowGemmKernel wmma12_stream =
+    amd::stream::entry<amd::Wmma<emulator::Amd<emulator::Wmma12Isa>>>("wmma12/stream",
+                                                                      port::tier_wmma12);
 /* clang-format off */
 const RowGemmKernel *const row_gemms[] = {
     MOE_IF_SM90(&sm90::fp8_row_gemm, &sm90::quant_row_gemm)
     &router, &sm80::stream_gemm, &sm80::stream_groups, &gguf, &quant, &mma.gemv,
     &tall_rows,
     MOE_IF_SM90(&sm90::row_gemm, &sm90::fp32_row_gemm)
-    &grouped_rows, &mma.row_gemm, &wmma.gemv, &wmma.row_gemm, &wmma12.gemv, &wmma12.row_gemm, nullptr};
+    &grouped_rows, &mma.row_gemm,
+    &wmma_stream, &wmma.gemv, &wmma.row_gemm,
+    &wmma12_stream, &wmma12.gemv, &wmma12.row_gemm, nullptr};
 const ReduceGemmKernel *const reduce_gemms[] = {
     &tall_sums, &wide_sums,
     MOE_IF_SM90(&sm90::reduce_gemm, &sm90::fp32_reduce_gemm)
@@ -70,7 +79,9 @@ const ReduceGemmKernel *const reduce_gemms[] = {
 #else
 constexpr MatrixTier<amd::Mfma<emulator::MfmaIsa>, amd::MfmaShape, amd::GemvShape>
     mfma(port::tier_mfma, "mfma/gemv", "mfma/row_gemm", "mfma/reduce_gemm");
-const RowGemmKernel *const row_gemms[] = {&mfma.gemv, &mfma.row_gemm, nullptr};
+constexpr RowGemmKernel mfma_stream =
+    amd::stream::entry<amd::Mfma<emulator::Amd<emulator::MfmaIsa>>>("mfma/stream", port::tier_mfma);
+const RowGemmKernel *const row_gemms[] = {&mfma_stream, &mfma.gemv, &mfma.row_gemm, nullptr};
 const ReduceGemmKernel *const reduce_gemms[] = {&mfma.reduce_gemm, nullptr};
 #endif
 

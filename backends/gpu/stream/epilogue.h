@@ -15,7 +15,7 @@ template <typename Isa, typename T, typename StageSums>
 __device__ inline void finish_rows(const Params<T> &p, const Item &item,
                                    const RowList<float, most_rows> &list, int first_row,
                                    const int &count, char *stage, int own_warp, int part_bytes,
-                                   StageSums stage_sums)
+                                   StageSums stage_sums, int lane = lane_index())
 {
     const int deep = 1 << item.deep_log2;
     const int own_strip = item.strip_of(own_warp), own_round = item.round_of(own_warp);
@@ -30,8 +30,7 @@ __device__ inline void finish_rows(const Params<T> &p, const Item &item,
     if (deep > 1) {
         __syncthreads();
 #pragma unroll 1
-        for (int i =
-                 (first + lane_index() / strip_lines) * staged_stride + lane_index() % strip_lines;
+        for (int i = (first + lane / strip_lines) * staged_stride + lane % strip_lines;
              i < end * staged_stride; i += warp / strip_lines * staged_stride) {
             float sum = staged_by(0)[i];
 #pragma unroll 1
@@ -52,7 +51,7 @@ __device__ inline void finish_rows(const Params<T> &p, const Item &item,
                  staged_stride,
                  first_row + first,
                  first_row + end,
-                 unsigned(lane_index())}
+                 unsigned(lane)}
             .finish_forward();
     if (deep > 1)
         __syncthreads();

@@ -71,7 +71,7 @@ struct Share {
         const unsigned total =
             lesser(unsigned(all), p.row_tiles * cost_of(most_rows)) * p.column_tiles;
         const unsigned each = total / gridDim.x, more = total % gridDim.x;
-        const unsigned begin = blockIdx.x * each + lesser(blockIdx.x, more);
+        const unsigned begin = blockIdx.x * each + lesser<unsigned>(blockIdx.x, more);
         const unsigned end = begin + each + (blockIdx.x < more);
         int number = int(before >> 32);
         unsigned reached = unsigned(before) * p.column_tiles;
