@@ -26,12 +26,17 @@ static void check_alignment(moe_call *call, const char *name, const moe_tensor *
                    "under MOE_ALLOW_FP8, expected an address that is a multiple of %d", ALIGNMENT);
 }
 
+static bool is_fp8_or_mxfp4(const moe_projection *projection)
+{
+    return projection->format == MOE_FORMAT_FP8 || projection->format == MOE_FORMAT_MXFP4;
+}
+
 /* Returns why it is not used, or null. */
 static const char *try_it(moe_call *call, const moe_mlp_checked *mlp, moe_row_gemm_desc *first,
                           moe_row_gemm_desc *second)
 {
-    if (mlp->gate_up.weight.dtype != MOE_E4M3 || mlp->down.weight.dtype != MOE_E4M3)
-        return "the weights are not FP8";
+    if (!is_fp8_or_mxfp4(&mlp->gate_up) || !is_fp8_or_mxfp4(&mlp->down))
+        return "the weights are neither FP8 nor MXFP4";
     if (moe_mlp_has_adapters(mlp))
         return "there are adapters";
     if (mlp->width % ALIGNMENT != 0)
@@ -55,13 +60,30 @@ bool moe_takes_fp8_arithmetic(moe_call *call, const moe_mlp_checked *mlp, moe_ro
     return call->context.flags & MOE_ALLOW_FP8 && !try_it(call, mlp, &first, &second);
 }
 
+/* A workspace must serve every smaller batch, whose weights may be dequantised. So it is sized for
+ * the GEMMs without FP8 arithmetic too. */
+static void leave_room_for_plain(moe_call *call, const moe_mlp_checked *mlp,
+                                 moe_row_gemm_desc first, moe_row_gemm_desc second)
+{
+    const int64_t mark = call->top;
+    moe_project(call, "gate_up", first, &mlp->gate_up, &mlp->up);
+    second.out = moe_take(call, second.out.dtype, second.out.shape[0], second.out.shape[1]);
+    moe_project(call, "down", second, &mlp->down, NULL);
+    call->top = mark;
+}
+
 void moe_try_fp8_arithmetic(moe_call *call, const moe_mlp_checked *mlp, moe_row_gemm_desc *first,
                             moe_row_gemm_desc *second)
 {
     if (!(call->context.flags & MOE_ALLOW_FP8) || first->map.rows == 0)
         return;
     const moe_device *device = call->context.device;
+    const moe_row_gemm_desc plain[] = {*first, *second};
     const char *why_not = try_it(call, mlp, first, second);
+    const bool has_mxfp4 =
+        mlp->gate_up.format == MOE_FORMAT_MXFP4 || mlp->down.format == MOE_FORMAT_MXFP4;
+    if (!why_not && has_mxfp4 && call->rehearsing)
+        leave_room_for_plain(call, mlp, plain[0], plain[1]);
     if (why_not && device->log && !call->rehearsing)
         (void)fprintf(stderr, "libmoe: %s:%d uses no FP8 arithmetic, as %s\n", device->info.backend,
                       device->info.index, why_not);

@@ -119,7 +119,7 @@ typedef struct moe_sizes {
 enum {
     MOE_BATCH_INVARIANT = 1, /* a token's output has the same bits alone or in any batch */
     MOE_ALLOW_TF32 = 2,      /* fp32 products may be less exact, down to TF32's 11 bits */
-    /* Experts with FP8 weights may quantise their activations to FP8 too: see docs/quantised.md. */
+    /* FP8 and MXFP4 experts may quantise their activations to FP8: see docs/quantised.md. */
     MOE_ALLOW_FP8 = 4,
     /* On the CPU, GEMMs over quantised weights may round their input to int8: see docs/cpu.md. */
     MOE_ALLOW_INT8 = 8

@@ -148,8 +148,8 @@ typedef struct moe_row_gemm_desc {
     /* The shape of a MOE_U8 weight counts values here, and its strides bytes. */
     moe_encoding encoding;
     moe_encoding encoding2;
-    /* Under MOE_EXTRA_FP8 the weights are FP8, and so is `in` as it is multiplied. With m the
-     * largest magnitude in a run, or 2^-100 if that is more, a code is x * (448 / m) rounded to
+    /* Under MOE_EXTRA_FP8 the weights are FP8 or MXFP4, and are multiplied with `in` as FP8. With m
+     * the largest magnitude in a run, or 2^-100 if that is more, a code is x * (448 / m) rounded to
      * E4M3, and the run's scale is m / 448. Under the activation epilogue, the driver quantises
      * `in`, and `out` is codes with out_scales. Otherwise `in` is codes with in_scales. Both are
      * dense fp32 [rows,runs]. The weights and the codes start on 16 bytes. */

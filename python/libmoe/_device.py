@@ -185,10 +185,10 @@ def set_batch_invariant(enabled: bool) -> None:
 
 
 def set_fp8_arithmetic(enabled: bool) -> None:
-    """Lets experts with `Fp8` weights quantise their activations to FP8 too, in the whole process.
+    """Lets experts with `Fp8` or `Mxfp4` weights multiply in FP8, in the whole process.
 
-    On Hopper that makes large batches much faster, and moves their results by about 4%. Other
-    devices, other weights and small batches run as they do without it.
+    Their activations are then quantised too. On Hopper that makes large batches faster, and moves
+    their results by about 4%. Other devices, other weights and small batches run as without it.
     """
     _set_flag(_C.MOE_ALLOW_FP8, enabled)
 

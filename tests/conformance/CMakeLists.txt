@@ -2,7 +2,7 @@ find_package(Threads REQUIRED)
 add_library(moe_conformance STATIC
   check.c draw.c expect.c operand.c parameters.c quantised_draw.c routing.c run.c suite.c
   activation.c combine.c experts.c formats.c gemm.c layer.c losses.c plan.c quantised.c route.c
-  adapters.c fast_formats.c int8.c tables.c
+  adapters.c fast_formats.c fp8_weights.c int8.c tables.c
   exchange.c fp16_range.c hard.c hard_calls.c hard_routing.c hard_toy.c huge.c long_sums.c
   random.c sizes.c stages.c)
 moe_target_defaults(moe_conformance)

@@ -6,10 +6,10 @@
 
 extern const case_table route_cases, exchange_cases, losses_cases, bias_cases, plan_cases,
     tiles_cases, blocks_cases, combine_cases, activation_cases, gemm_cases, experts_cases,
-    layer_cases, quantised_experts_cases, quantised_layer_cases, quantised_code_cases, format_cases,
-    format_value_cases, adapter_cases, fast_format_cases, fast_value_cases, int8_gemm_cases,
-    int8_experts_cases, hard_routing_cases, hard_toy_cases, hard_cases, hard_call_cases,
-    long_sum_cases, fp16_range_cases, sizes_cases, huge_cases;
+    layer_cases, quantised_experts_cases, quantised_layer_cases, quantised_code_cases,
+    fp8_weight_cases, format_cases, format_value_cases, adapter_cases, fast_format_cases,
+    fast_value_cases, int8_gemm_cases, int8_experts_cases, hard_routing_cases, hard_toy_cases,
+    hard_cases, hard_call_cases, long_sum_cases, fp16_range_cases, sizes_cases, huge_cases;
 
 #define VALUES(...) ((const double[]){__VA_ARGS__})
 

@@ -111,15 +111,19 @@ typedef struct fixture {
     moe_capacity capacity;
     moe_experts_args args;
     double rounded_bound; /* of y, if a kernel has quantised the activations */
+    bool in_fp8;
 } fixture;
 
 static void note_kernel(void *user, const char *step, const char *kernel)
 {
     (void)step;
-    if (strstr(kernel, "fp8")) /* the bounds of docs/quantised.md and docs/cpu.md */
-        ((fixture *)user)->rounded_bound = 0.1;
+    fixture *f = user;
+    if (strstr(kernel, "fp8")) { /* the bounds of docs/quantised.md and docs/cpu.md */
+        f->rounded_bound = 0.1;
+        f->in_fp8 = true;
+    }
     if (strstr(kernel, "int8"))
-        ((fixture *)user)->rounded_bound = 0.03;
+        f->rounded_bound = 0.03;
 }
 
 static void prepare(check *c, const experts_case *row, fixture *f)
@@ -164,7 +168,7 @@ static void prepare(check *c, const experts_case *row, fixture *f)
     c->zeros_allowed = f->live == 0 || row->ids == ABSENT;
 }
 
-static ref_experts_result oracle(const check *c, const fixture *f, ref_wanted wanted,
+static ref_experts_result oracle(const check *c, const fixture *f, ref_wanted wanted, bool in_fp8,
                                  ref_plan *plan)
 {
     const bool few = wanted == REF_BY_TOKEN;
@@ -178,7 +182,18 @@ static ref_experts_result oracle(const check *c, const fixture *f, ref_wanted wa
                                             .keep = f->row->keep});
     return ref_experts(&(ref_experts_args){plan, &view, c->dtype, f->row->weight_on_input, wanted,
                                            load_tokens(f->x.host, f->live, few), weights,
-                                           load_tokens(f->d_y.host, f->live, few)});
+                                           load_tokens(f->d_y.host, f->live, few), in_fp8});
+}
+
+/* Over the whole of y, as one code that rounds the other way can move a token by several percent.
+ */
+static void expect_quantised_alike(check *c, const fixture *f, operand y)
+{
+    ref_plan plan;
+    const ref_matrix want = oracle(c, f, REF_EVERYTHING, true, &plan).y;
+    const int64_t count = want.rows * want.columns;
+    expect_within(c, "y in FP8", moe_tensor_2d(ref_load(y.host).value, MOE_F64, 1, count),
+                  ref_reshape(want, 1, count), BY_TOKEN, 0.015);
 }
 
 /* Inference, unless there is a place for the new `saved`. */
@@ -247,7 +262,8 @@ void experts_run(check *c, const void *data)
         dropped = output(c, "dropped", MOE_I32, dims1(1), DENSE);
     f.capacity.dropped = dropped.device;
     const operand y = forward(c, f.args, row->extras & FORWARD_ONLY ? NULL : &f.args.saved);
-    const ref_experts_result want = oracle(c, &f, sampled ? REF_BY_TOKEN : REF_EVERYTHING, &plan);
+    const ref_experts_result want =
+        oracle(c, &f, sampled ? REF_BY_TOKEN : REF_EVERYTHING, false, &plan);
     if (c->observer)
         c->observer->load(c->observer->user,
                           ref_plan_build(&(ref_plan_args){.ids = ref_load(f.ids.host),
@@ -257,6 +273,8 @@ void experts_run(check *c, const void *data)
         expect_within(c, y.name, y.host, want.y, BY_TOKEN, f.rounded_bound);
     else
         expect_tokens(c, y, want.y, sampled);
+    if (f.in_fp8)
+        expect_quantised_alike(c, &f, y);
     if (dropped.name)
         expect_exact(c, dropped, plan.dropped, 0);
     f.capacity.dropped = (moe_tensor){0};
@@ -264,7 +282,8 @@ void experts_run(check *c, const void *data)
     if (row->extras & FORWARD_ONLY)
         return;
 
-    const ref_experts_result by_expert = sampled ? oracle(c, &f, REF_BY_EXPERT, &plan) : want;
+    const ref_experts_result by_expert =
+        sampled ? oracle(c, &f, REF_BY_EXPERT, false, &plan) : want;
     for (gradient_picker picker = {ALL_GRADIENTS, 0}; next_gradients(c, &picker, row->extras);)
         backward(c, &f, &want, by_expert.grads, &picker);
 }

@@ -6,6 +6,7 @@ typedef struct sizes_case {
     int64_t hidden, width, experts, top_k;
     moe_dtype codes;
     int64_t rank; /* of adapters */
+    uint32_t flags;
 } sizes_case;
 
 static const sizes_case models[] = {
@@ -20,6 +21,8 @@ static const sizes_case models[] = {
     {{"adapters-mxfp4", HALVES, SMALL}, 2880, 2880, 32, 4, MOE_E2M1, 16},
     {{"adapters-fp8", HALVES, SMALL}, 2048, 768, 128, 8, MOE_E4M3, 8},
     {{"adapters-fp8-batches", HALVES, SMALL}, 7168, 2048, 256, 8, MOE_E4M3, 16},
+    {{"mxfp4-in-fp8", BF16, SMALL}, 2880, 2880, 32, 4, MOE_E2M1, 0, MOE_ALLOW_FP8},
+    {{"mxfp4-in-fp8-few-experts", BF16, SMALL}, 4096, 1024, 8, 2, MOE_E2M1, 0, MOE_ALLOW_FP8},
 };
 
 static moe_projection shaped(const check *c, const sizes_case *row, int64_t outputs, int64_t inputs)
@@ -84,6 +87,7 @@ static int64_t next_count(const sizes_case *row, int64_t tokens)
 
 static void run_sizes(check *c, const void *data)
 {
+    c->context.flags = ((const sizes_case *)data)->flags;
     for (int backward = 0; backward <= 1; backward++) {
         int64_t previous = 0;
         for (int64_t tokens = 0; tokens < 60000; tokens = next_count(data, tokens)) {

@@ -61,6 +61,26 @@ static ref_matrix times_slope(ref_matrix d_a, ref_matrix slope)
     return out;
 }
 
+/* In runs of 128, each scaled so that its largest magnitude is E4M3's. */
+static ref_matrix through_fp8(ref_matrix m)
+{
+    enum { RUN = 128 };
+    const ref_matrix out = ref_zeros(m.rows, m.columns);
+    for (int64_t row = 0; row < m.rows; row++) {
+        for (int64_t first = 0; first < m.columns; first += RUN) {
+            const int64_t end = first + RUN < m.columns ? first + RUN : m.columns;
+            float largest = 0x1p-100F;
+            for (int64_t i = first; i < end; i++)
+                largest = fmaxf(largest, fabsf((float)ref_at(m, row, i)));
+            for (int64_t i = first; i < end; i++) {
+                const float scaled = (float)ref_at(m, row, i) * (448 / largest);
+                ref_put(out, row, i, ref_round(MOE_E4M3, scaled) * largest / 448);
+            }
+        }
+    }
+    return out;
+}
+
 static void add_expert(const ref_experts_args *args, int64_t e, const ref_experts_result *result)
 {
     const ref_projection *part = args->mlp->part;
@@ -75,7 +95,7 @@ static void add_expert(const ref_experts_args *args, int64_t e, const ref_expert
 
     const ref_matrix in = on_input ? ref_rounded(ref_times(x, w), args->storage) : x;
     const bool gated = part[REF_UP].weight.dtype;
-    const ref_activated act = activate(args, e, in);
+    const ref_activated act = activate(args, e, args->in_fp8 ? through_fp8(in) : in);
     const ref_matrix d_out = on_input ? d_y : ref_times(d_y, w);
     const ref_matrix back = ref_project_back(&part[REF_DOWN], e, d_y);
     const ref_matrix d_a = on_input ? back : ref_times(back, w);
@@ -83,7 +103,8 @@ static void add_expert(const ref_experts_args *args, int64_t e, const ref_expert
     const ref_matrix d_up = times_slope(d_a, act.by_up);
 
     if (args->wanted & REF_BY_TOKEN) {
-        const ref_matrix out = ref_project(&part[REF_DOWN], e, act.a);
+        const ref_matrix out =
+            ref_project(&part[REF_DOWN], e, args->in_fp8 ? through_fp8(act.a) : act.a);
         const ref_matrix d_in = ref_project_back(&part[REF_GATE], e, d_gate);
         if (gated)
             ref_add(d_in, ref_project_back(&part[REF_UP], e, d_up));

@@ -259,6 +259,7 @@ typedef struct ref_experts_args {
     ref_matrix x;
     ref_matrix weights;
     ref_matrix d_y;
+    bool in_fp8; /* y is that of FP8 arithmetic */
 } ref_experts_args;
 
 typedef struct ref_experts_result {

@@ -77,6 +77,8 @@ double ref_round(moe_dtype dtype, double value)
         return round_to_precision(value, 10, -14, 65504);
     if (dtype == MOE_BF16)
         return round_to_precision(value, 7, -126, 0x1.fep127);
+    if (dtype == MOE_E4M3)
+        return round_to_precision(value, 3, -6, 448);
     return dtype == MOE_F32 ? (float)value : value;
 }
 

@@ -18,6 +18,7 @@ from .workload import MODELS, Shape, draw_routing, normal
 
 TOKENS = (1, 4, 16, 32, 64, 128, 256, 1024, 4096, 8192)
 BYTES = {"bf16": 2, "FP8": 1, "MXFP4": 17 / 32}  # of a weight
+IN_FP8 = {"FP8": "FP8 arithmetic", "MXFP4": "MXFP4, FP8 arithmetic"}  # the rows' names
 Weight = Tensor | libmoe.Fp8 | libmoe.Mxfp4
 
 
@@ -62,10 +63,9 @@ def time_batch(
     libmoe.set_batch_invariant(False)
     jobs: dict[str, Callable[[int], Tensor]] = {label: partial(run, weights, False)}
     require_close(f"{label} at {shape}", [jobs[label](0)], [expected])
-    if label == "FP8":
-        jobs["FP8 arithmetic"] = partial(run, weights, True)
-        result = jobs["FP8 arithmetic"](0)
-        require_close(f"FP8 arithmetic at {shape}", [result], [expected], FP8_ARITHMETIC_ERROR)
+    if way := IN_FP8.get(label):
+        jobs[way] = partial(run, weights, True)
+        require_close(f"{way} at {shape}", [jobs[way](0)], [expected], FP8_ARITHMETIC_ERROR)
     for name, peer in peers.items():  # all before any graph, as their shared workspace may move
         with or_left_out(f"{name} for {label} at {shape}"):
             jobs[name] = peer.checked(x, routings)

@@ -5,9 +5,12 @@
  * Each half of a step's product is made apart, and then added to the sums with its scales.
  * Meanwhile the other warpgroup has the tensor cores. That takes the registers in which a finished
  * tile would wait, so its epilogue runs at once. Under the activation, a tile's row is one run of
- * the result. */
+ * the result.
+ *
+ * MXFP4 weights are first converted to FP8, a few experts at a time: see mxfp4.h. */
 #include <initializer_list>
 
+#include "backends/cuda/sm90/fp8/mxfp4.h"
 #include "backends/cuda/sm90/fp8/runs.h"
 #include "backends/cuda/sm90/kernels.h"
 #include "backends/cuda/sm90/row_epilogue.h"
@@ -179,7 +182,7 @@ __global__ void __launch_bounds__(block_threads, 1) fp8_kernel(const __grid_cons
               [&](int warp) { multiply_rows<T, kind>(p, warp); });
 }
 
-/* The driver's own copy of an input that is not quantised yet, at the end of the scratch. */
+/* The driver's own copy of an input that is not quantised yet, after the rows' scratch. */
 struct QuantisedInput {
     moe_tensor codes, scales;
     int64_t scratch_bytes;
@@ -198,6 +201,12 @@ struct QuantisedInput {
             return;
         codes = take(MOE_E4M3, shape[1]);
         scales = take(MOE_F32, ceil_div(shape[1], MOE_FP8_RUN));
+    }
+
+    /* Where converted weights start in the scratch. */
+    int64_t aligned_end() const
+    {
+        return ceil_div(scratch_bytes, MOE_BUFFER_ALIGNMENT) * MOE_BUFFER_ALIGNMENT;
     }
 };
 
@@ -224,43 +233,70 @@ moe_row_gemm_desc in_pairs(moe_row_gemm_desc desc, const QuantisedInput &input)
 }
 
 /* Below a few rows an expert, reading the weights takes all of the time either way, and the
- * streaming kernel neither rounds nor needs a pass to quantise. */
+ * streaming kernel neither rounds nor needs a pass to quantise. Converting MXFP4 is a pass over the
+ * weights, which an H100 wins back from about 300 rows on. Under batch invariance the other way is
+ * to dequantise, which costs more. */
 bool is_worthwhile(const moe_row_gemm_desc &desc)
 {
-    return desc.head.flags & MOE_BATCH_INVARIANT ||
-           desc.map.rows >= int64_t(desc.map.experts) * (desc.map.experts > 1 ? 4 : 32);
+    const int64_t fewest = desc.weight.dtype == MOE_E2M1 ? 3 * tile_height
+                           : desc.map.experts > 1        ? 4
+                                                         : 32;
+    return desc.head.flags & MOE_BATCH_INVARIANT || desc.map.rows >= desc.map.experts * fewest;
 }
 
-bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
+bool can_multiply(const moe_row_gemm_desc &desc, const QuantisedInput &input)
 {
-    if (!(desc.head.extras & MOE_EXTRA_FP8))
-        return false;
-    const QuantisedInput input(desc, {});
     const bool activates = epilogue_of(desc) == Epilogue::activation;
-    *scratch_bytes = input.scratch_bytes;
-    return is_worthwhile(desc) && size_of((activates ? desc.in : desc.out).dtype) == 2 &&
-           is_in_packs(input.codes) && is_in_packs(desc.weight) && is_in_packs(desc.weight2) &&
-           has_scale_for_each_box(desc) && desc.scaling.block_in % MOE_FP8_RUN == 0 &&
+    return size_of((activates ? desc.in : desc.out).dtype) == 2 && is_in_packs(input.codes) &&
+           is_in_packs(desc.weight) && is_in_packs(desc.weight2) && has_scale_for_each_box(desc) &&
+           desc.scaling.block_in % MOE_FP8_RUN == 0 &&
            (!present(desc.weight2) ||
             desc.scaling2.scales.stride[2] == desc.scaling.scales.stride[2]) &&
            input.scales.shape[0] * input.scales.shape[1] < longest &&
            rows_accept(in_pairs(desc, input));
 }
 
-moe_status launch_fp8(moe_launch *launch, const moe_row_gemm_desc &desc)
+bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)
 {
-    const QuantisedInput input(desc, launch->scratch);
+    if (!(desc.head.extras & MOE_EXTRA_FP8) || !is_worthwhile(desc))
+        return false;
+    const QuantisedInput input(desc, {});
+    *scratch_bytes = input.scratch_bytes;
+    if (!Mxfp4Batches::takes(desc))
+        return can_multiply(desc, input);
+    const Mxfp4Batches batches(desc, {});
+    *scratch_bytes = input.aligned_end() + batches.bytes;
+    return can_multiply(batches.gemm(batches.count - 1), input); /* none has more experts */
+}
+
+moe_status multiply(moe_launch *launch, const moe_row_gemm_desc &desc, const QuantisedInput &input)
+{
     const bool activates = epilogue_of(desc) == Epilogue::activation;
-    const moe_status status =
-        activates ? quantise_runs(launch, desc.in, input.codes, input.scales) : MOE_OK;
-    if (status != MOE_OK)
-        return status;
     return with_16_bit_type((activates ? desc.in : desc.out).dtype, [&](auto type) {
         using T = decltype(type);
         return run_rows(launch, in_pairs(desc, input),
                         activates ? fp8_kernel<T, Epilogue::activation>
                                   : fp8_kernel<T, Epilogue::none>);
     });
+}
+
+moe_status launch_fp8(moe_launch *launch, const moe_row_gemm_desc &desc)
+{
+    const QuantisedInput input(desc, launch->scratch);
+    moe_status status = epilogue_of(desc) == Epilogue::activation
+                            ? quantise_runs(launch, desc.in, input.codes, input.scales)
+                            : MOE_OK;
+    if (!Mxfp4Batches::takes(desc))
+        return status == MOE_OK ? multiply(launch, desc, input) : status;
+    moe_buffer room = launch->scratch;
+    room.offset += input.aligned_end();
+    const Mxfp4Batches batches(desc, room);
+    for (int64_t i = 0; i < batches.count && status == MOE_OK; i++) {
+        status = batches.convert(launch, i);
+        if (status == MOE_OK)
+            status = multiply(launch, batches.gemm(i), input);
+    }
+    return status;
 }
 
 } // namespace
