@@ -111,6 +111,27 @@ cudaError_t __wrap_cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const v
     return cudaSuccess;
 }
 
+/* CUTLASS launches a kernel that has no cluster with <<<>>>. That becomes this call, or from CUDA
+ * 13 on the next two. */
+cudaError_t __wrap_cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
+                                    size_t shared, cudaStream_t stream)
+{
+    const cudaLaunchConfig_t config = {grid, block, shared, stream, nullptr, 0};
+    return __wrap_cudaLaunchKernelExC(&config, kernel, arguments);
+}
+
+cudaError_t __wrap___cudaGetKernel(const void **handle, const void *kernel)
+{
+    *handle = kernel;
+    return cudaSuccess;
+}
+
+cudaError_t __wrap___cudaLaunchKernel(const void *handle, dim3 grid, dim3 block, void **arguments,
+                                      size_t shared, cudaStream_t stream)
+{
+    return __wrap_cudaLaunchKernel(handle, grid, block, arguments, shared, stream);
+}
+
 cudaError_t __wrap_cudaGetDriverEntryPoint(const char *name, void **function, unsigned long long,
                                            cudaDriverEntryPointQueryResult *result)
 {

@@ -58,6 +58,7 @@ def shared(name: str, compiles: bool) -> Iterator[Row]:
     # A kernel's first use loads it, which may wait for the sleeping blocks.
     if not is_unchanged():
         raise SystemExit(f"{name}: a second step gave other bits")
+
     def slowing(count: int) -> float:
         alone = in_turns({"step": step})["step"]
         with holding(count):
