@@ -57,6 +57,13 @@ class _Return(torch.autograd.Function):
 _return: Callable[..., Tensor] = _Return.apply
 
 
+def _fetch(x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Copies to the CPU, with one wait and not three. A compiler could move that wait."""
+    queued = x.is_cuda and not torch.compiler.is_compiling()
+    ids, weights = (each.to("cpu", non_blocking=queued) for each in (ids, weights))
+    return x.cpu(), ids, weights  # x's copy is last on the stream, and waits
+
+
 def cross(
     forward: Callable[..., Tensor], experts: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
@@ -64,5 +71,5 @@ def cross(
     kind = x.device.type
     casts = torch.is_autocast_enabled(kind) and is_quantised(experts)
     with torch.autocast("cpu", torch.get_autocast_dtype(kind)) if casts else nullcontext():
-        y = forward(experts, x.cpu(), ids.cpu(), weights.cpu())
+        y = forward(experts, *_fetch(x, ids, weights))
     return _return(y, x.device) if y.requires_grad else y.to(x.device)
