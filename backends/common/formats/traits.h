@@ -64,8 +64,8 @@ static inline int moe_knows_formats(moe_op op, const moe_desc *desc)
            (!gemm->weight2.dtype || moe_traits_of(gemm->encoding2.format).name);
 }
 
-/* One of a descriptor's strides over a quantised weight, in bytes. */
-static inline int64_t moe_stride_bytes(const moe_tensor *weight, int dimension)
+/* One of a descriptor's strides, in elements as they are stored: two E2M1 codes are one byte. */
+static inline int64_t moe_stored_stride(const moe_tensor *weight, int dimension)
 {
     return weight->dtype == MOE_E2M1 ? weight->stride[dimension] / 2 : weight->stride[dimension];
 }

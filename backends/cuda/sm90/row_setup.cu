@@ -21,8 +21,8 @@ moe_tensor as_copied(moe_tensor weight)
 {
     if (packing_of(weight) == 2) {
         weight.shape[2] /= 2;
-        weight.stride[0] = moe_stride_bytes(&weight, 0);
-        weight.stride[1] = moe_stride_bytes(&weight, 1);
+        weight.stride[0] = moe_stored_stride(&weight, 0);
+        weight.stride[1] = moe_stored_stride(&weight, 1);
         weight.dtype = MOE_E4M3;
     }
     return weight;

@@ -101,7 +101,7 @@ struct QuantWeight<AnyFormat> {
         {
             for (int i = 0; i < 3; i++)
                 stride[i] =
-                    i < tensor.rank ? moe_stride_bytes(&tensor, i) * size_of(tensor.dtype) : 0;
+                    i < tensor.rank ? moe_stored_stride(&tensor, i) * size_of(tensor.dtype) : 0;
         }
 
         __device__ const uint8_t *at(int i, unsigned j) const

@@ -17,7 +17,7 @@ constexpr int most_streamed_rows = 2 * most_rows;
 
 inline int64_t stride_bytes(const moe_tensor &weight, int dimension)
 {
-    return moe_stride_bytes(&weight, dimension) * size_of(weight.dtype);
+    return moe_stored_stride(&weight, dimension) * size_of(weight.dtype);
 }
 
 inline int64_t line_bytes_of(const moe_row_gemm_desc &desc)

@@ -4,7 +4,7 @@ set_source_files_properties(${MOE_SM90_SOURCES} TARGET_DIRECTORY moe_emu32
   PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "-xc++;-O1;-include;cuda.h;-Wno-sign-compare")
 target_sources(moe_emu32 PRIVATE ${MOE_SM90_SOURCES} copy_engine.cpp products.cpp)
 target_include_directories(moe_emu32 BEFORE PRIVATE stand_ins)
-target_compile_definitions(moe_emu32 PRIVATE MOE_EMULATOR_SM90)
+target_compile_definitions(moe_emu32 PRIVATE MOE_EMULATOR_SM90 MOE_MOST_CONVERTED_BYTES=130000)
 
 # Each kernel of the tier, over several tiles and with the edges of each.
 set(cases gemm/tiles/bf16 gemm/tiles/fp32 gemm/tiles-slots/fp16 gemm/tiles-fp32-grads/bf16

@@ -39,10 +39,10 @@ static quant_lines quant_lines_of(const moe_desc *head, const moe_tensor *weight
     const int transposed = scaling->is_transposed;
     quant_lines part = {.scaling = scaling,
                         .encoding = moe_encoding_of(head, weight, encoding),
-                        .step = moe_stride_bytes(weight, transposed ? 2 : 1),
+                        .step = moe_stored_stride(weight, transposed ? 2 : 1),
                         .expert = expert,
                         .first_line = transposed ? j : i};
-    part.codes = (const uint8_t *)host_data(weight) + expert * moe_stride_bytes(weight, 0) +
+    part.codes = (const uint8_t *)host_data(weight) + expert * moe_stored_stride(weight, 0) +
                  part.first_line * part.step;
     return quant_columns_from(&part, transposed ? i : j);
 }

@@ -21,8 +21,12 @@ constexpr int threads = 128, lane_codes = 16, line_lanes = block_in / lane_codes
 constexpr int round_lines = 32 / line_lanes, rounds = block_out / round_lines;
 constexpr uint32_t headroom = 6, nan_scale = 255, magnitudes = 0x77777777;
 
-/* As much as core takes to dequantise, unless one expert's copies are more. */
-constexpr int64_t most_bytes = int64_t(256) << 20;
+/* As much as core takes to dequantise, unless one expert's copies are more. The emulator has less,
+ * so that its small cases go in batches too. */
+#ifndef MOE_MOST_CONVERTED_BYTES
+#define MOE_MOST_CONVERTED_BYTES (256 << 20)
+#endif
+constexpr int64_t most_bytes = MOE_MOST_CONVERTED_BYTES;
 
 struct Params {
     RowMap map;
@@ -121,7 +125,7 @@ moe_status convert_weight(moe_launch *launch, const moe_row_map &map, const moe_
     const auto across = uint32_t(out_scales.shape[2]);
     const Params p = {map,
                       data_of(codes),
-                      {moe_stride_bytes(&codes, 0), moe_stride_bytes(&codes, 1)},
+                      {moe_stored_stride(&codes, 0), moe_stored_stride(&codes, 1)},
                       data_of<uint8_t>(scales),
                       {scales.stride[0], scales.stride[1], scales.stride[2]},
                       data_of(out),
@@ -143,8 +147,8 @@ int64_t blocks_in(const moe_tensor &weight)
 bool has_lines_in_packs(const moe_tensor &codes)
 {
     return codes.dtype == MOE_E2M1 && codes.stride[2] == 1 &&
-           (codes.shape[0] == 1 || moe_stride_bytes(&codes, 0) % 16 == 0) &&
-           (codes.shape[1] == 1 || moe_stride_bytes(&codes, 1) % 16 == 0);
+           (codes.shape[0] == 1 || moe_stored_stride(&codes, 0) % 16 == 0) &&
+           (codes.shape[1] == 1 || moe_stored_stride(&codes, 1) % 16 == 0);
 }
 
 } // namespace
@@ -171,7 +175,7 @@ moe_tensor Mxfp4Batches::share(const moe_tensor &by_expert, int64_t batch, int64
     const int64_t experts = whole.weight.shape[0], first = experts * batch / count;
     moe_tensor part = by_expert;
     if (present(part)) {
-        part.offset += first * moe_stride_bytes(&part, 0);
+        part.offset += first * moe_stored_stride(&part, 0) * size_of(part.dtype);
         part.shape[0] = experts * (batch + 1) / count - first + more;
     }
     return part;
