@@ -100,8 +100,7 @@ struct QuantWeight<AnyFormat> {
         Bytes(const moe_tensor &tensor) : data(data_of<uint8_t>(tensor))
         {
             for (int i = 0; i < 3; i++)
-                stride[i] =
-                    i < tensor.rank ? moe_stored_stride(&tensor, i) * size_of(tensor.dtype) : 0;
+                stride[i] = i < tensor.rank ? stride_bytes(tensor, i) : 0;
         }
 
         __device__ const uint8_t *at(int i, unsigned j) const

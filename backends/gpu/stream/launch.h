@@ -15,11 +15,6 @@ constexpr int64_t longest = 1 << 27; /* keeps offsets within a strip to 32 bits 
 /* With more quantised rows an expert, on average, dequantising first is faster. */
 constexpr int most_streamed_rows = 2 * most_rows;
 
-inline int64_t stride_bytes(const moe_tensor &weight, int dimension)
-{
-    return moe_stored_stride(&weight, dimension) * size_of(weight.dtype);
-}
-
 inline int64_t line_bytes_of(const moe_row_gemm_desc &desc)
 {
     if (!(desc.head.extras & MOE_EXTRA_QUANTIZED))

@@ -2,6 +2,7 @@
 #ifndef MOE_GPU_SUPPORT_OPERANDS_H
 #define MOE_GPU_SUPPORT_OPERANDS_H
 
+#include "backends/common/formats/traits.h"
 #include "backends/gpu/support/types.h"
 
 namespace moe
@@ -18,6 +19,11 @@ T *data_of(const moe_tensor &tensor)
     if (!present(tensor))
         return nullptr;
     return reinterpret_cast<T *>(port::address(tensor.memory) + tensor.offset);
+}
+
+inline int64_t stride_bytes(const moe_tensor &tensor, int dimension)
+{
+    return moe_stored_stride(&tensor, dimension) * size_of(tensor.dtype);
 }
 
 /* Whether each stride is 1 along `inner`, and whole 16-byte packs elsewhere. True if absent. */

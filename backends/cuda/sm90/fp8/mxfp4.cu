@@ -5,7 +5,6 @@
  * Eight lanes share a line, with half a group each, so that a store fills whole sectors. */
 #include "backends/cuda/sm90/fp8/mxfp4.h"
 
-#include "backends/common/formats/traits.h"
 #include "backends/cuda/sm90/ptx.h"
 #include "backends/gpu/support/divisor.h"
 #include "backends/gpu/support/row_map.h"
@@ -125,7 +124,7 @@ moe_status convert_weight(moe_launch *launch, const moe_row_map &map, const moe_
     const auto across = uint32_t(out_scales.shape[2]);
     const Params p = {map,
                       data_of(codes),
-                      {moe_stored_stride(&codes, 0), moe_stored_stride(&codes, 1)},
+                      {stride_bytes(codes, 0), stride_bytes(codes, 1)},
                       data_of<uint8_t>(scales),
                       {scales.stride[0], scales.stride[1], scales.stride[2]},
                       data_of(out),
@@ -147,8 +146,8 @@ int64_t blocks_in(const moe_tensor &weight)
 bool has_lines_in_packs(const moe_tensor &codes)
 {
     return codes.dtype == MOE_E2M1 && codes.stride[2] == 1 &&
-           (codes.shape[0] == 1 || moe_stored_stride(&codes, 0) % 16 == 0) &&
-           (codes.shape[1] == 1 || moe_stored_stride(&codes, 1) % 16 == 0);
+           (codes.shape[0] == 1 || stride_bytes(codes, 0) % 16 == 0) &&
+           (codes.shape[1] == 1 || stride_bytes(codes, 1) % 16 == 0);
 }
 
 } // namespace
@@ -175,7 +174,7 @@ moe_tensor Mxfp4Batches::share(const moe_tensor &by_expert, int64_t batch, int64
     const int64_t experts = whole.weight.shape[0], first = experts * batch / count;
     moe_tensor part = by_expert;
     if (present(part)) {
-        part.offset += first * moe_stored_stride(&part, 0) * size_of(part.dtype);
+        part.offset += first * stride_bytes(part, 0);
         part.shape[0] = experts * (batch + 1) / count - first + more;
     }
     return part;
