@@ -39,7 +39,10 @@ static const experts_case in_experts[] = {
     STREAMED("q6_k", 768, 256, FORMAT(Q6_K)),
     ALONE("nvfp4", FORMAT(NVFP4)),
     ALONE("uint4", FORMAT(UINT4), .block = {1, 32}),
+    ALONE("uint4-zeros", FORMAT(UINT4), .block = {2, 128}, .zero_points = true),
     ALONE("mxfp8", FORMAT(FP8), .scales = MOE_E8M0, .block = {1, 32}),
+    /* Long lines make items deep, as far as each expert's rows allow. */
+    {{"stream-long", BF16, NORMAL, PACKED, .dense = true}, {14, 3136, 64, 3, 2}, HOT, FORWARD_ONLY, {{FORMAT(NVFP4)}}},
     {{"stream-shifted", BF16, NORMAL, SHIFTED, .dense = true}, {30, 128, 64, 3, 2}, HOT, FORWARD_ONLY, {{FORMAT(UINT4)}}},
 
     {{"tiles-shifted", BF16, NORMAL, SHIFTED, .dense = true}, {90, 96, 64, 2, 2}, HOT, 0, {{FORMAT(NVFP4)}}},

@@ -53,7 +53,7 @@ foreach(pair emu32:sm80 emu32:wmma emu32:portable emu64:mfma emucorex:portable)
 endforeach()
 
 moe_add_conformance(emu32.sm80.formats BACKEND emu32 DRIVER moe_emu32 TIER sm80
-  FILTER fast-formats/stream,fast-values,adapters/rank-16/bf16,adapters/rank-40,adapters/shifted)
+  FILTER fast-formats/stream,fast-formats/alone,fast-values,adapters/rank-16/bf16,adapters/rank-40,adapters/shifted)
 
 # RDNA 4 differs from RDNA 3 only in how a fragment lies, so the small GEMMs are enough.
 moe_add_conformance(emu32.wmma12 BACKEND emu32 DRIVER moe_emu32 TIER wmma12 SIZE small

@@ -98,6 +98,7 @@ WRITERS = {
     "fp8-block": partial(fp8, "FP8_BLOCK", torch.float16),
     "int4": partial(integers, "W4A16", torch.bfloat16, group_size=32),
     "int4-zeros": partial(integers, "W4A16_ASYM", torch.float16),
+    "int4-zeros-bf16": partial(integers, "W4A16_ASYM", torch.bfloat16),
     "uint8": partial(integers, "W8A16", torch.float32),
     "uint8-zeros": partial(integers, "W8A16", torch.bfloat16, symmetric=False),
     "int8": partial(integers, "W8A8", torch.bfloat16),

@@ -49,16 +49,17 @@ def test_the_values_are_the_writers_own_to_the_bit(device, write, rows):
     assert torch.equal(values_of(weight, 512, dtype, device, rows), want.to(dtype))
 
 
-@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "mxfp8", "int4"])
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "mxfp8", "int4", "int4-zeros-bf16"])
 def test_one_token_through_a_matrix_that_fills_a_gpu(gpu, name):
-    weight, want = foreign.WRITERS[name](torch.randn(9024, 2112), gpu)
-    if name != "int4":
+    width = 2176 if "zeros" in name else 2112  # whole groups
+    weight, want = foreign.WRITERS[name](torch.randn(9024, width), gpu)
+    if "int4" not in name:
         nan = 0x7F if name == "nvfp4" else 0xFF
         weight.scales.view(torch.uint8)[21, 5], want[21] = nan, torch.nan
     if name == "mxfp8":
-        weight.codes.view(torch.uint8)[40, 77], want[40] = 0xFF, torch.nan
-    for column in range(0, 2112, 53):
-        x = torch.zeros(1, 2112, dtype=torch.bfloat16, device=gpu)
+        weight.weight.view(torch.uint8)[40, 77], want[40] = 0xFF, torch.nan
+    for column in range(0, width, 53):
+        x = torch.zeros(1, width, dtype=torch.bfloat16, device=gpu)
         x[0, column] = 1
         got = libmoe.grouped_linear(x, weight, None)[0].cpu()
         torch.testing.assert_close(got, want[:, column].bfloat16(), rtol=0, atol=0, equal_nan=True)

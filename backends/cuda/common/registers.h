@@ -16,6 +16,11 @@ __device__ inline void keep([[maybe_unused]] const T *&address)
 #endif
 }
 
+__device__ inline void keep(int &value)
+{
+    asm volatile("" : "+r"(value));
+}
+
 __device__ inline void keep(uint32_t &value)
 {
     asm volatile("" : "+r"(value));

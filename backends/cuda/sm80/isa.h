@@ -23,7 +23,6 @@ struct Isa {
     __device__ static void copy_streamed(void *to, const void *from, bool exists)
     {
         asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;\n"
-
                      "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }"
                      :
                      : "r"(port::shared_address(to)), "l"(from), "r"(uint32_t(exists))

@@ -7,6 +7,8 @@
 #ifndef MOE_CUDA_SM80_QUANT_GEMV_H
 #define MOE_CUDA_SM80_QUANT_GEMV_H
 
+#include <type_traits>
+
 #include "backends/cuda/sm80/stream/packs/formats.h"
 
 namespace moe::sm80::stream::packs
@@ -16,22 +18,48 @@ namespace moe::sm80::stream::packs
  * faster than fewer warps with more registers. */
 constexpr int quant_warps_at_once = 24, fewest_quant_warps = 4, most_quant_warps = 8;
 
+template <typename T>
+struct GemvParams : Params<T> {
+    using Params<T>::Params;
+
+    const char *zero_points[2]; /* int4's, with the strides of the scales, or null */
+};
+
+/* int4 in any groups, with or without zero points. A scale's high half is nibble_pair's offset. */
+template <typename Isa, typename T>
+struct AnyUint4 : Codec<Isa, Uint4, T> {
+    template <bool Unusual>
+    __device__ void weights(const Pack<T> &pack, int j, int chunk, uint32_t *pairs) const
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            pairs[i] = Isa::template multiply_pairs<T>(
+                nibble_pair<Isa, T>(pack.words[chunk] >> 4 * i,
+                                    Isa::repeat_half(this->scales[j], true)),
+                Isa::repeat_half(this->scales[j], false));
+    }
+};
+
 template <typename Isa, typename Format, typename T>
 struct QuantProduct {
-    using OwnCodec = Codec<Isa, Format, T>;
+    static constexpr bool is_int4 = is_same<Format, Uint4>;
+    using OwnCodec = std::conditional_t<is_int4, AnyUint4<Isa, T>, Codec<Isa, Format, T>>;
+    static constexpr bool has_blocks = OwnCodec::scales_sums || is_int4;
     static constexpr int pack_depth = 128 / Format::width, step_depth = 4 * pack_depth;
     static constexpr int chunks = pack_depth / chunk_size;
 
-    const Params<T> &p;
+    const GemvParams<T> &p;
+    const Strip strip;
     const T *in;
     const char *codes[lane_lines] = {}, *scales[lane_lines] = {};
+    unsigned scale_lines[lane_lines] = {}; /* in elements: for int4, which has two arrays */
     OwnCodec codec = {};
     EightRows sums = {};
     /* The pointers move along the depth, or ptxas would work each out again at every step. */
     unsigned column_reached = 0;
     int64_t scale_reached = 0;
 
-    __device__ void run(const Strip &strip)
+    __device__ void run()
     {
 #pragma unroll
         for (int j = 0; j < lane_lines; j++) {
@@ -39,9 +67,10 @@ struct QuantProduct {
             const unsigned line = strip.line_in(half, line_of(j));
             codes[j] =
                 half.data + strip.expert * half.expert_stride + uint64_t(line) * half.line_stride;
-            scales[j] =
-                half.scales + strip.expert * half.scale_stride[0] +
-                (OwnCodec::scales_sums ? p.block_out.divide(line) : line) * half.scale_stride[1];
+            const int64_t down =
+                (has_blocks ? p.block_out.divide(line) : line) * half.scale_stride[1];
+            scales[j] = half.scales + strip.expert * half.scale_stride[0] + down;
+            scale_lines[j] = unsigned(down / sizeof(T));
         }
 #pragma unroll 1
         for (int first = warp_in_block() * step_depth; first < p.depth;
@@ -51,7 +80,7 @@ struct QuantProduct {
 #pragma unroll
             for (const uint32_t scale : step.scales)
                 is_unusual |= OwnCodec::is_unusual(scale);
-            if (!OwnCodec::scales_sums && !is_same<Format, Uint4> && port::ballot(is_unusual))
+            if (!has_blocks && port::ballot(is_unusual))
                 multiply<true>(step);
             else
                 multiply<false>(step);
@@ -70,6 +99,7 @@ struct QuantProduct {
     struct Step {
         Pack<T> codes[lane_lines], inputs[chunks];
         uint32_t scales[lane_lines];
+        int zeros[lane_lines];
     };
 
     /* Past the depth, a lane reads the last pack again and takes zeros for inputs. An fp32 scale is
@@ -78,19 +108,19 @@ struct QuantProduct {
     {
         const int own = first + lane_index() % 4 * pack_depth;
         const unsigned column = lesser(own, p.depth - pack_depth);
+        const unsigned block =
+            has_blocks ? p.block_in.divide(is_int4 ? column : first) : column / 32;
         const int64_t scale_at =
-            fills_slots<Format> ? column / 16
-                                : (OwnCodec::scales_sums ? p.block_in.divide(first) : column / 32) *
-                                      p.halves[0].scale_stride[2];
+            is_same<Format, Nvfp4> ? column / 16 : block * p.halves[0].scale_stride[2];
         Step step = {};
 #pragma unroll
         for (int j = 0; j < lane_lines; j++) {
             codes[j] += (column - column_reached) / (8 / Format::width);
-            scales[j] += scale_at - scale_reached;
             Isa::load_once(step.codes[j].words, codes[j]);
-            step.scales[j] = OwnCodec::scales_sums ? *reinterpret_cast<const uint32_t *>(scales[j])
-                             : fills_slots<Format> ? *reinterpret_cast<const uint16_t *>(scales[j])
-                                                   : uint8_t(*scales[j]);
+            if constexpr (is_int4)
+                fetch_int4_scale(step, j, scale_lines[j] + unsigned(scale_at / sizeof(T)));
+            else
+                step.scales[j] = load_scale(scales[j] += scale_at - scale_reached);
         }
         column_reached = column;
         scale_reached = scale_at;
@@ -102,15 +132,36 @@ struct QuantProduct {
         return step;
     }
 
+    __device__ static uint32_t load_scale(const char *at)
+    {
+        return OwnCodec::scales_sums ? *reinterpret_cast<const uint32_t *>(at)
+               : fills_slots<Format> ? *reinterpret_cast<const uint16_t *>(at)
+                                     : uint8_t(*at);
+    }
+
+    __device__ void fetch_int4_scale(Step &step, int j, unsigned index) const
+    {
+        const Half &half = p.halves[j / 2];
+        const int64_t first = strip.expert * half.scale_stride[0];
+        const char *const zeros = p.zero_points[j / 2];
+        step.scales[j] = load_scale(half.scales + first + uint64_t(index) * sizeof(T));
+        step.zeros[j] = zeros ? uint8_t((zeros + first / sizeof(T))[index]) : 8;
+    }
+
     template <bool Unusual>
     __device__ void multiply(const Step &step)
     {
         EightRows parts = {};
         if constexpr (Format::width == 8)
             codec.note_nans(step.codes);
-        if constexpr (!OwnCodec::scales_sums) {
 #pragma unroll
-            for (int j = 0; j < lane_lines; j++)
+        for (int j = 0; j < lane_lines; j++) {
+            if constexpr (is_int4)
+                codec.scales[j] =
+                    Isa::join_halves(step.scales[j], nibble_offset<T>(step.zeros[j]), false);
+            else if constexpr (OwnCodec::scales_sums)
+                codec.scales[j] = bit_cast<float>(step.scales[j]);
+            else
                 codec.scales[j] = step.scales[j];
         }
 #pragma unroll
@@ -122,16 +173,14 @@ struct QuantProduct {
             add_chunk<Isa, OwnCodec>(pairs, step.inputs[chunk],
                                      OwnCodec::scales_sums ? parts : sums);
         }
-#pragma unroll
-        for (int i = 0; OwnCodec::scales_sums && i < 2 * lane_lines; i++)
-            sum_of(sums, i / 2, i % 2) +=
-                bit_cast<float>(step.scales[i / 2]) * sum_of(parts, i / 2, i % 2);
+        if constexpr (OwnCodec::scales_sums)
+            add_scaled(sums, parts, codec.scales);
     }
 };
 
 template <typename Isa, typename Format, typename T>
 __global__ void __launch_bounds__(most_quant_warps * 32, quant_warps_at_once / most_quant_warps)
-    quant_gemv_kernel(const Params<T> p)
+    quant_gemv_kernel(const GemvParams<T> p)
 {
     constexpr int rows = quant_tile_rows, columns = strip_lines;
     constexpr int threads = fewest_quant_warps * 32, stride = columns + 4;
@@ -144,8 +193,11 @@ __global__ void __launch_bounds__(most_quant_warps * 32, quant_warps_at_once / m
         return;
 
     const int quad = lane_index() / 4;
-    QuantProduct<Isa, Format, T> product = {p, p.in[list.in[lesser(quad, tile.count - 1)]]};
-    product.run({tile.expert, tile.column_tile * p.strip_stride});
+    QuantProduct<Isa, Format, T> product = {
+        p,
+        {uniform(tile.expert), tile.column_tile * p.strip_stride},
+        p.in[list.in[lesser(quad, tile.count - 1)]]};
+    product.run();
 
 #pragma unroll
     for (int i = 0; i < 2 * lane_lines; i++) {
@@ -177,7 +229,7 @@ struct QuantGemv {
     static bool accepts(const Device &, const moe_row_gemm_desc &desc, int64_t *)
     {
         return quant_tiles_accept(desc) && can_stream(desc) && lines_lie_on(desc, 16) &&
-               (format_of(desc) == MOE_FORMAT_MXFP4 || takes_scales(desc));
+               gemv_takes_scales(desc);
     }
 
     static moe_status launch(moe_launch *call, const moe_row_gemm_desc &desc)
@@ -186,7 +238,9 @@ struct QuantGemv {
             return with_16_bit_type(desc.in.dtype, [&](auto type) {
                 using Format = decltype(format);
                 using T = decltype(type);
-                Params<T> params(call, desc, quant_tile_rows, strip_lines);
+                GemvParams<T> params(call, desc, quant_tile_rows, strip_lines);
+                for (int h = 0; h < 2; h++)
+                    params.zero_points[h] = data_of(encoding_of(desc, h).zero_points);
                 describe_weights(params, desc);
                 const int64_t room = int64_t(device_of(call).multiprocessors) * quant_warps_at_once;
                 const bool is_small =

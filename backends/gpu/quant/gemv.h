@@ -4,6 +4,8 @@
 #ifndef MOE_GPU_QUANT_GEMV_H
 #define MOE_GPU_QUANT_GEMV_H
 
+#include <algorithm>
+
 #include "backends/common/formats/traits.h"
 #include "backends/gpu/gemm/row_epilogue.h"
 #include "backends/gpu/quant/formats.h"
@@ -76,6 +78,24 @@ inline bool scales_start_on_words(const moe_row_gemm_desc &desc)
                 reinterpret_cast<uintptr_t>(data_of(rest.zero_points))) %
                    4 ==
                0;
+    });
+}
+
+/* Whether an expert's scales lie within 2^31 elements. */
+inline bool has_near_scales(const moe_tensor &, const moe_scaling &scaling, const moe_encoding &)
+{
+    const moe_tensor &scales = scaling.scales;
+    return scales.shape[1] * scales.stride[1] + scales.shape[2] * scales.stride[2] <= INT32_MAX;
+}
+
+/* Whether the scales have the inputs' type, and any zero points have the scales' strides. */
+inline bool has_plain_int4_scales(const moe_row_gemm_desc &desc)
+{
+    return every_weight(desc, [&](auto &&, const moe_scaling &scaling, const moe_encoding &rest) {
+        const int64_t *stride = scaling.scales.stride;
+        return scaling.scales.dtype == desc.in.dtype &&
+               (!present(rest.zero_points) ||
+                std::equal(stride, stride + 3, rest.zero_points.stride));
     });
 }
 

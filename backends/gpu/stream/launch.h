@@ -52,6 +52,11 @@ inline bool is_second(const moe_row_gemm_desc &desc, int half)
     return half && desc.head.extras & MOE_EXTRA_JOIN_OUT;
 }
 
+inline const moe_encoding &encoding_of(const moe_row_gemm_desc &desc, int half)
+{
+    return is_second(desc, half) ? desc.encoding2 : desc.encoding;
+}
+
 inline Half half_of(const moe_row_gemm_desc &desc, int half)
 {
     const bool second = is_second(desc, half);
@@ -74,8 +79,7 @@ void describe_weights(Params<T> &p, const moe_row_gemm_desc &desc)
 {
     for (int half = 0; half < 2; half++) {
         p.halves[half] = half_of(desc, half);
-        p.tensor_scales[half] =
-            (is_second(desc, half) ? desc.encoding2 : desc.encoding).tensor_scale;
+        p.tensor_scales[half] = encoding_of(desc, half).tensor_scale;
     }
     p.strip_stride = p.paired ? strip_lines / 2 : strip_lines;
     p.line_bytes = int(line_bytes_of(desc));
@@ -83,7 +87,7 @@ void describe_weights(Params<T> &p, const moe_row_gemm_desc &desc)
     p.block_in = Divisor(greater(desc.scaling.block_in, 1));
 }
 
-/* Fills in `p`, but for rows_cost and stage_bytes. */
+/* Fills in `p`, but for stage_bytes. */
 template <typename T>
 void describe(Params<T> &p, const moe_row_gemm_desc &desc, int round_bytes, int input_room,
               int tile_rows)
@@ -99,10 +103,10 @@ void describe(Params<T> &p, const moe_row_gemm_desc &desc, int round_bytes, int 
 template <typename T>
 int count_blocks(const Device &device, const Params<T> &p)
 {
-    /* A share then costs no more than two of the dearest tiles, or three of the cheapest. */
-    static_assert(2 * (strip_cost + 3) <= (most_tiles - 1) * strip_cost);
-    return greater(lesser(2 * device.multiprocessors, p.row_tiles * p.column_tiles),
-                   ceil_div(p.row_tiles, 2));
+    /* With so many, a share costs too little to touch more than most_tiles of the cheapest. */
+    const int fewest = int(ceil_div(int64_t(p.row_tiles) * (strip_cost + most_rows / 8 - 1),
+                                    (most_tiles - 1) * strip_cost));
+    return greater(lesser(2 * device.multiprocessors, p.row_tiles * p.column_tiles), fewest);
 }
 
 } // namespace moe::streaming

@@ -23,8 +23,8 @@ constexpr int most_rows = 32;
 /* How many tiles a block's share may touch. The launch has enough blocks for that. */
 constexpr int most_tiles = 4;
 
-/* The time that a strip of up to eight rows takes. Each further eight add Params::rows_cost. */
-constexpr int strip_cost = 6;
+/* The time that a strip of up to eight rows takes. Each further eight add one. */
+constexpr int strip_cost = 4;
 
 constexpr int staged_stride = strip_lines + 4; /* of a strip's sums */
 
@@ -43,6 +43,17 @@ struct Strip {
     int expert;
     int first; /* line, from each half's first */
 
+    /* The first of eight lines that exist. */
+    __device__ unsigned first_in(const Half &half) const
+    {
+        return unsigned(lesser(half.first_line + first, half.last_line - 7));
+    }
+
+    __device__ bool has_sixteen_in(const Half &half) const
+    {
+        return half.first_line + first + 8 <= half.last_line;
+    }
+
     /* Lines past the last read that one, and their sums go unused. */
     __device__ unsigned line_in(const Half &half, int line) const
     {
@@ -59,8 +70,8 @@ struct Params : RowGemm<T, Gate> { /* whose column tiles are strips */
     int line_bytes;
     Divisor block_out, block_in;
 
-    int rounds; /* of a line */
-    int rows_cost;
+    int rounds;              /* of a line */
+    int least_deep_log2 = 0; /* of an item whose inputs fit */
     int tile_rows;
     int input_room; /* in a stage: for this many rows of one round */
     int stage_bytes;

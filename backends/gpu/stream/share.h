@@ -62,9 +62,7 @@ struct Share {
     template <typename P, typename EachTile>
     __device__ void divide(const P &p, EachTile each_tile)
     {
-        const auto cost_of = [&](int count) {
-            return unsigned(strip_cost + p.rows_cost * ((count - 1) / 8));
-        };
+        const auto cost_of = [](int count) { return unsigned(strip_cost + (count - 1) / 8); };
         uint64_t own = 0, all; /* tiles in the high word, and a strip of each in the low one */
         each_tile([&](int, int, int count) { own += uint64_t(1) << 32 | cost_of(count); });
         const uint64_t before = block_scan<threads>(own, &all);
@@ -175,8 +173,8 @@ struct Share {
     }
 };
 
-/* The first item of a run. It is as wide as it can be, which reads the inputs least often. With
- * fewer strips than warps it is deep instead, as far as its inputs fit. */
+/* The first item of a run. It is as wide as the format allows, which reads the inputs least often.
+ * With fewer strips than warps it is deep instead, as far as its inputs fit. */
 struct Item : Run {
     int strips = 0; /* none after the last item */
     int count = 0;  /* of rows */
@@ -191,7 +189,8 @@ struct Item : Run {
         strips = lesser(lesser(warps, p.column_tiles - first_strip), strips_left);
         count = uniform(share.counts[tile]);
 #pragma unroll 1
-        while ((across() - strips) * p.rounds > (strips <= across() / 2 ? 0 : cheap_rounds) &&
+        while ((deep_log2 < p.least_deep_log2 ||
+                (across() - strips) * p.rounds > (strips <= across() / 2 ? 0 : cheap_rounds)) &&
                1 << deep_log2 < p.rounds && count << (deep_log2 + 1) <= p.input_room)
             deep_log2++;
         strips = lesser(strips, across());

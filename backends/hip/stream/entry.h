@@ -76,7 +76,6 @@ moe_status launch_as(moe_launch *call, const moe_row_gemm_desc &desc)
     p.round_chunks_log2 = has_nibbles ? 5 : p.format == MOE_FORMAT_FP8 ? 4 : 3;
     static_assert(2 * round_bytes == chunk_size << 5 && input_bytes / 16 >> 5 >= most_rows);
     describe(p, desc, round_bytes, input_bytes / 16 >> p.round_chunks_log2, most_rows);
-    p.rows_cost = has_nibbles; /* the others wait for memory, whatever their rows */
     p.stage_bytes = stage_bytes;
     p.byte_values_log2 = has_nibbles;
     p.scale_dtype = desc.scaling.scales.dtype;
@@ -84,7 +83,7 @@ moe_status launch_as(moe_launch *call, const moe_row_gemm_desc &desc)
     p.scale_bytes = greater(p.pack_scale_bytes, size_of(p.scale_dtype));
     for (int half = 0; half < 2; half++) {
         const bool second = is_second(desc, half);
-        const moe_tensor &zeros = (second ? desc.encoding2 : desc.encoding).zero_points;
+        const moe_tensor &zeros = encoding_of(desc, half).zero_points;
         p.scales[half] = plane_of((second ? desc.scaling2 : desc.scaling).scales,
                                   p.format == MOE_FORMAT_NVFP4 ? 2 : 1);
         p.zeros[half] = p.format == MOE_FORMAT_UINT4 ? plane_of(zeros, 1) : Plane{};

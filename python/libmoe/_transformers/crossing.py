@@ -72,4 +72,6 @@ def cross(
     casts = torch.is_autocast_enabled(kind) and is_quantised(experts)
     with torch.autocast("cpu", torch.get_autocast_dtype(kind)) if casts else nullcontext():
         y = forward(experts, *_fetch(x, ids, weights))
-    return _return(y, x.device) if y.requires_grad else y.to(x.device)
+    if y.requires_grad:
+        return _return(y, x.device)
+    return y.to(x.device, non_blocking=x.is_cuda)  # CUDA has read pageable memory when this returns

@@ -23,7 +23,7 @@ enum {
     NIBBLE_ROWS = 0,
 #endif
 #ifdef TIER_TILES
-    FP8_DOT_ROWS = 1,
+    FP8_DOT_ROWS = GEMV_ROWS,
     FP8_ROWS = 64
 #else
     FP8_DOT_ROWS = LANES == 16 ? 16 : GEMV_ROWS,

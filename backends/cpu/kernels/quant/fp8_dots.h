@@ -9,7 +9,7 @@
 
 enum {
     FP8_STREAMS = 4,
-    FP8_AHEAD = 1536,                            /* how far they prefetch, in bytes */
+    FP8_AHEAD = LANES == 16 ? 3072 : 1536,       /* how far they prefetch, in bytes */
     FP8_PASS_ROWS = LANES == 16 ? 8 : GEMV_ROWS, /* whose sums fit in the registers */
     FP8_PASS_LINES = 48 /* that stay in the second-level cache for the next pass */
 };
@@ -165,8 +165,8 @@ static __attribute__((noinline)) void fp8_pass(int rows, gemv_sums *sums, gemv_i
                                                int64_t length)
 {
     UNROLL
-    for (int fixed = 1; fixed <= FP8_PASS_ROWS; fixed++)
-        if (fixed == rows && fixed <= FP8_DOT_ROWS && (int)REAL != MOE_F64)
+    for (int fixed = 1; fixed <= host_min(FP8_PASS_ROWS, FP8_DOT_ROWS); fixed++)
+        if (fixed == rows && (int)REAL != MOE_F64)
             fp8_dot_lines(fixed, sums, in, from, lines, length);
 }
 

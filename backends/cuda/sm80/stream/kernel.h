@@ -50,7 +50,9 @@ __global__ void __launch_bounds__(threads, 2) stream_kernel(const P p)
             char *const other = ring + (p.stage_bytes - now);
             Item coming = item;
             if (step == steps) {
-                coming = item.next(p, share);
+                keep(coming.strips); /* or the next item would hold registers throughout */
+                keep(coming.tile);
+                coming = coming.next(p, share);
                 weights.begin(share, coming);
             }
             weights.load(other);

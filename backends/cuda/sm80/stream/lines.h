@@ -7,11 +7,22 @@
 namespace moe::sm80::stream
 {
 
-/* Walks over a warp's rounds of an item. A quad's lanes have neighbouring packs of four lines. */
+template <typename T>
+__device__ inline Strip strip_in(const Params<T> &p, const Share &share, const Item &item,
+                                 int own_warp)
+{
+    return {uniform(share.lists[item.tile].expert),
+            (item.first_strip + item.strip_of(own_warp)) * p.strip_stride};
+}
+
+constexpr int copy_lanes = 8, copy_lines = warp / copy_lanes;
+
+/* Walks over a warp's rounds of an item. A copy takes as long as it touches lines of the cache, so
+ * eight lanes have neighbouring packs, of every fourth line. Lines exist in eights. */
 template <int RoundBytes>
 struct Lines {
     const char *halves[2] = {};   /* the lane's first line of each */
-    uint32_t eight_lines[2] = {}; /* from that to its second, or 0 if there is none */
+    uint32_t eight_lines[2] = {}; /* from that to its third, or 0 if there is none */
     int bytes_left = 0;           /* in a line, from the next round on */
     int step_bytes = 0;
 
@@ -23,27 +34,28 @@ struct Lines {
         bytes_left = 0;
         if (item.strip_of(own_warp) >= item.strips)
             return;
-        const Strip strip = {uniform(share.lists[item.tile].expert),
-                             (item.first_strip + item.strip_of(own_warp)) * p.strip_stride};
+        const Strip strip = strip_in(p, share, item, own_warp);
         const int skipped = item.round_of(own_warp) * RoundBytes;
         step_bytes = RoundBytes << item.deep_log2;
         bytes_left = p.line_bytes - skipped;
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             const Half &half = p.halves[h];
-            halves[h] = half.data + strip.expert * half.expert_stride +
-                        (skipped + lane_index() % 4 * 16) +
-                        uint64_t(strip.line_in(half, line_of(0))) * half.line_stride;
-            eight_lines[h] =
-                half.first_line + strip.first + 8 <= half.last_line ? 8 * half.line_stride : 0;
+            halves[h] =
+                half.data + strip.expert * half.expert_stride +
+                (skipped + lane_index() % copy_lanes * 16) +
+                uint64_t(strip.first_in(half) + lane_index() / copy_lanes) * half.line_stride;
+            eight_lines[h] = strip.has_sixteen_in(half) ? 8 * half.line_stride : 0;
         }
         then(strip);
     }
 
-    /* The lane's first pack of its line j, in the next round. */
-    __device__ const char *at(int j) const
+    /* The lane's pack of its line j, in the next round. */
+    template <typename T>
+    __device__ const char *at(const Params<T> &p, int j) const
     {
-        return halves[j / 2] + (j % 2 ? eight_lines[j / 2] : 0);
+        return halves[j / 4] + (j & 2 ? eight_lines[j / 4] : 0) +
+               (j & 1 ? copy_lines * p.halves[j / 4].line_stride : 0);
     }
 
     __device__ void advance()

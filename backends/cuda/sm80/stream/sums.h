@@ -32,6 +32,14 @@ __device__ inline float &sum_of(EightRows &sums, int j, int row)
     return sums[j / 2][j % 2 * 2 + row];
 }
 
+__device__ inline void add_scaled(EightRows &to, EightRows &parts,
+                                  const float (&scales)[lane_lines])
+{
+#pragma unroll
+    for (int i = 0; i < 2 * lane_lines; i++)
+        sum_of(to, i / 2, i % 2) += scales[i / 2] * sum_of(parts, i / 2, i % 2);
+}
+
 /* `nans` has e4m3_nans of each line's codes, which have passed for numbers. */
 template <int Eights>
 __device__ inline void spoil_lines_with_nans(EightRows *sums, const uint32_t (&nans)[lane_lines])

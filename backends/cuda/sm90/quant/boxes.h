@@ -55,10 +55,32 @@ struct LowBoxes : PlainBoxes<transposed> {
     }
 };
 
+/* Brings the scales of the step that starts at `first` into the first set. */
+template <typename Boxes>
+__device__ inline void fetch_sets(Boxes &boxes, int first)
+{
+    if (unsigned(first) / box % Boxes::sets) {
+#pragma unroll
+        for (int i = 0; i < (Boxes::sets - 1) * Boxes::lines; i++)
+            boxes.fetched[i / Boxes::lines][i % Boxes::lines] =
+                boxes.fetched[i / Boxes::lines + 1][i % Boxes::lines];
+        return;
+    }
+#pragma unroll
+    for (int set = 0; set < Boxes::sets; set++)
+        boxes.fetch_set(first + set * box, set);
+}
+
 /* For load_rows: one loading warp's box, step after step. */
 template <typename Format, bool transposed>
 struct CodeBoxes {
     static constexpr int storing_lanes = has_line_scales<Format> ? 32 : 1;
+    /* Scales are fetched for this many steps at once. Those of long lines overflow the first-level
+     * cache, and a step with few rows takes less time than a miss. */
+    static constexpr int sets = transposed                  ? 1
+                                : is_same<Format, Fp8Lines> ? 3
+                                : is_same<Format, Mxfp4>    ? 2
+                                                            : 1;
     static constexpr int depth = box;
     static constexpr int bytes = box * box * Format::width / 8;
     static_assert(bytes <= box_bytes / 2);
@@ -74,6 +96,7 @@ struct CodeBoxes {
 /* MXFP4 and Fp8, whose scales have one type and no zero points. */
 template <typename Format, bool transposed>
 struct QuantBoxes : CodeBoxes<Format, transposed> {
+    using CodeBoxes<Format, transposed>::sets;
     static constexpr bool is_mx = is_same<Format, Mxfp4>;
     static constexpr int lines = is_mx ? box / 16 : 1; /* of a lane: 16 apart */
 
@@ -82,7 +105,7 @@ struct QuantBoxes : CodeBoxes<Format, transposed> {
     const int own_line = is_mx ? threadIdx.x % 16 : 0;
     uint32_t within; /* a stage's scales */
     const typename Format::Scale *next[lines];
-    decltype(+typename Format::Scale{}) fetched[lines] = {};
+    decltype(+typename Format::Scale{}) fetched[sets][lines] = {};
 
     __device__ QuantBoxes(const RowParams &params, const RowTile &tile, int warp) : p(params)
     {
@@ -106,8 +129,13 @@ struct QuantBoxes : CodeBoxes<Format, transposed> {
         fetch_scales(0);
     }
 
-    /* Codes past the end of the depth are zero, and keep the scale that came before. */
     __device__ void fetch_scales(int first)
+    {
+        fetch_sets(*this, first);
+    }
+
+    /* Codes past the end of the depth are zero, and keep a scale that came before. */
+    __device__ void fetch_set(int first, int set)
     {
         const Divisor &block = transposed ? p.block_out : p.block_in;
         const int blocks = !is_mx       ? block.divide(first + box) - block.divide(first)
@@ -116,7 +144,7 @@ struct QuantBoxes : CodeBoxes<Format, transposed> {
 #pragma unroll
         for (int i = 0; i < lines; i++) {
             if (first + (transposed ? own_line + 16 * i : own_block * block_depth) < p.depth)
-                fetched[i] = __ldg(next[i]);
+                fetched[set][i] = __ldg(next[i]);
             keep(next[i] += blocks * p.scales[0].stride[transposed ? 1 : 2]);
         }
     }
@@ -128,7 +156,7 @@ struct QuantBoxes : CodeBoxes<Format, transposed> {
 #pragma unroll
         for (int i = 0; i < lines; i++)
             store_shared_word(scales_of(ring) + within + 16 * i * sizeof(float),
-                              bit_cast<uint32_t>(Format::value_of(fetched[i])));
+                              bit_cast<uint32_t>(Format::value_of(fetched[0][i])));
         barrier_arrive(ring.full());
     }
 };
@@ -137,7 +165,9 @@ struct QuantBoxes : CodeBoxes<Format, transposed> {
  * 2^31 elements. NVFP4's are fetched in twos. */
 template <typename Format, typename T, bool transposed>
 struct LineBoxes : CodeBoxes<Format, transposed> {
+    using CodeBoxes<Format, transposed>::sets;
     static constexpr int lines = box / 16; /* of a lane: 16 apart */
+    static_assert(sets == 1 || !is_same<Format, Uint4>, "there is one set of zero points");
 
     const RowParams &p;
     const int own_block = threadIdx.x % 32 / 16;
@@ -145,7 +175,7 @@ struct LineBoxes : CodeBoxes<Format, transposed> {
     const int warp;
     const char *expert_scales, *expert_zeros;
     int firsts[transposed ? 1 : lines];
-    uint32_t fetched[lines] = {};
+    uint32_t fetched[sets][lines] = {};
     uint32_t zeros[lines] = {8, 8, 8, 8};
 
     __device__ LineBoxes(const RowParams &params, const RowTile &tile, int own_warp)
@@ -171,9 +201,14 @@ struct LineBoxes : CodeBoxes<Format, transposed> {
         fetch_scales(0);
     }
 
+    __device__ void fetch_scales(int first)
+    {
+        fetch_sets(*this, first);
+    }
+
     /* With few rows the loader's instructions set the pace. Past the end of the depth the inputs
      * are zero, and the last scales come again. */
-    __device__ void fetch_scales(int first)
+    __device__ void fetch_set(int first, int set)
     {
         const Divisor &block = transposed ? p.block_out : p.block_in;
         const int stride = int(p.scales[0].stride[transposed ? 1 : 2]);
@@ -185,13 +220,13 @@ struct LineBoxes : CodeBoxes<Format, transposed> {
             indices[i] = firsts[transposed ? 0 : i] + int(block.divide(lesser(at, last))) * stride;
         }
         if (is_same<Format, Nvfp4>)
-            fetch<uint8_t, uint16_t>(expert_scales, indices, fetched);
+            fetch<uint8_t, uint16_t>(expert_scales, indices, fetched[set]);
         else if (scale_size() == 2)
-            fetch<uint16_t>(expert_scales, indices, fetched);
+            fetch<uint16_t>(expert_scales, indices, fetched[set]);
         else if (scale_size() == 4)
-            fetch<uint32_t>(expert_scales, indices, fetched);
+            fetch<uint32_t>(expert_scales, indices, fetched[set]);
         else
-            fetch<uint8_t>(expert_scales, indices, fetched);
+            fetch<uint8_t>(expert_scales, indices, fetched[set]);
         if (is_same<Format, Uint4> && expert_zeros)
             fetch<uint8_t>(expert_zeros, indices, zeros);
     }
@@ -232,14 +267,14 @@ struct LineBoxes : CodeBoxes<Format, transposed> {
     __device__ uint32_t word(int i) const
     {
         if constexpr (is_same<Format, Nvfp4>) {
-            const uint32_t two = e4m3_as_f16(fetched[i]);
+            const uint32_t two = e4m3_as_f16(fetched[0][i]);
             const float factor =
                 widen_low<T>(power_of_two_pair<T>(shortfall<Nvfp4, T> - Nvfp4::excess_log2));
             return narrow_pair<T>(widen_low<f16>(two) * factor, widen_high<f16>(two) * factor);
         } else if constexpr (is_same<Format, Uint4>) {
-            return __byte_perm(sm80::nibble_offset<T>(int(zeros[i])), fetched[i], 0x5410);
+            return __byte_perm(sm80::nibble_offset<T>(int(zeros[i])), fetched[0][i], 0x5410);
         } else {
-            return bit_cast<uint32_t>(scale_in_word<true>(fetched[i], p.scale_dtype));
+            return bit_cast<uint32_t>(scale_in_word<true>(fetched[0][i], p.scale_dtype));
         }
     }
 };

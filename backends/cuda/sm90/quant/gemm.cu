@@ -1,6 +1,4 @@
 /* The table entry for kernel.h. */
-#include <algorithm>
-
 #include "backends/cuda/sm80/kernels.h"
 #include "backends/cuda/sm90/kernels.h"
 #include "backends/cuda/sm90/quant/kernel.h"
@@ -44,23 +42,20 @@ bool takes_epilogue(const moe_row_gemm_desc &desc)
            (kind != Epilogue::wide && !(desc.head.extras & MOE_EXTRA_SCALE));
 }
 
+bool has_scales_in_twos(const moe_tensor &, const moe_scaling &scaling, const moe_encoding &)
+{
+    const moe_tensor &scales = scaling.scales;
+    return scales.stride[2] == 1 &&
+           (scales.shape[2] | scales.stride[0] | scales.stride[1]) % 2 == 0;
+}
+
 bool line_boxes_take(const moe_row_gemm_desc &desc)
 {
-    return every_weight(desc, [&](auto &&, const moe_scaling &scaling, const moe_encoding &rest) {
-        const moe_tensor &scales = scaling.scales, &zeros = rest.zero_points;
-        const int64_t *stride = scales.stride;
-        if (scales.shape[1] * stride[1] + scales.shape[2] * stride[2] > INT32_MAX)
-            return false;
-        switch (format_of(desc)) {
-        case MOE_FORMAT_NVFP4:
-            return stride[2] == 1 && (scales.shape[2] | stride[0] | stride[1]) % 2 == 0;
-        case MOE_FORMAT_UINT4:
-            return scales.dtype == desc.in.dtype &&
-                   (!present(zeros) || std::equal(stride, stride + 3, zeros.stride));
-        default:
-            return format_of(desc) == MOE_FORMAT_FP8;
-        }
-    });
+    const moe_format format = format_of(desc);
+    return every_weight(desc, has_near_scales) &&
+           (format == MOE_FORMAT_NVFP4   ? every_weight(desc, has_scales_in_twos)
+            : format == MOE_FORMAT_UINT4 ? has_plain_int4_scales(desc)
+                                         : format == MOE_FORMAT_FP8);
 }
 
 bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *scratch_bytes)

@@ -12,14 +12,6 @@ __device__ inline uint32_t two_bytes(const char *at)
     return *reinterpret_cast<const uint16_t *>(at);
 }
 
-/* Bytes 0, 2, 1 and 3 of four, so that the low bytes of the halves are neighbours, as are the high.
- */
-template <typename Isa>
-__device__ inline uint32_t crossed(const char *at)
-{
-    return Isa::permute_bytes(two_bytes(at), two_bytes(at + 2), 0x5140);
-}
-
 /* Where a skewed round starts: in the lane's own line, and at its first four bytes of the others.
  * A line is an even number of bytes, so those that are eight apart have the same skew. */
 template <typename Round>
@@ -28,9 +20,9 @@ struct Starts {
     const char *own;
     int skews[2];
 
-    __device__ Starts(const Round &of, int offset) : round(of)
+    __device__ explicit Starts(const Round &of) : round(of)
     {
-        const int skew = int((round.origins + offset) % 16);
+        const int skew = int((round.origins + round.offset) % 16);
         own = round.line(lane_index()) + skew;
 #pragma unroll
         for (int half = 0; half < 2; half++)
@@ -47,23 +39,13 @@ struct Starts {
 struct Q8_0 {
     static constexpr int block_bytes = 34;
     static constexpr int packs = 10, round_bytes = 4 * block_bytes, round_values = 128;
-    static constexpr int input_bytes = 8;
+    static constexpr int input_bytes = 8, least_deep_log2 = 0;
     static constexpr bool has_planes = false, is_skewed = true;
-
-    __device__ static int rewind(int)
-    {
-        return 0;
-    }
-
-    __device__ static int source(int pack, int)
-    {
-        return 16 * pack;
-    }
 
     template <typename Isa, typename T, typename Round>
     __device__ static void multiply(const Round &round)
     {
-        const Starts<Round> starts(round, round.offset);
+        const Starts<Round> starts(round);
         const int end = lesser(round_bytes, round.bytes_left);
 #pragma unroll 1
         for (int at = 0, first = 0; at < end; at += block_bytes, first += 32) {
@@ -83,7 +65,7 @@ struct Q8_0 {
  * gives. */
 struct Q4_K {
     static constexpr int packs = 9, round_bytes = 16 * packs, round_values = 256;
-    static constexpr int input_bytes = 8;
+    static constexpr int input_bytes = 8, least_deep_log2 = 0;
     static constexpr bool has_planes = false, is_skewed = false;
 
     template <typename Isa, typename T, typename Round>
@@ -158,73 +140,11 @@ struct Q4_K {
 #pragma unroll
             for (int i = 0; i < 2; i++)
                 Isa::template mma<T>(totals, ones, round.four_inputs(n, first + 16 * i).words);
-            round.add_scaled(n, parts, scales);
+            add_scaled(round.sums[n], parts, scales.at);
 #pragma unroll
             for (int i = 0; i < 2 * lane_lines; i++)
                 sum_of(round.sums[n], i / 2, i % 2) -= minima.at[i / 2] * totals[i % 2];
         }
-    }
-};
-
-/* A round is half of a block. Its codes' low bits, their high bits and the block's scales are
- * staged in five, three and two packs. round_bytes is odd, and so is the offset of a
- * block's second half. */
-struct Q6_K {
-    static constexpr int packs = 10, round_bytes = 105, round_values = 128;
-    static constexpr int input_bytes = 8;
-    static constexpr bool has_planes = false, is_skewed = true;
-    static constexpr int high_pack = 5, scale_pack = 8;
-
-    __device__ static int rewind(int offset)
-    {
-        return offset % 2 * round_bytes;
-    }
-
-    __device__ static int source(int pack, int offset)
-    {
-        const int half = offset % 2;
-        return 16 * pack + (pack < high_pack    ? 64 * half
-                            : pack < scale_pack ? 128 + 32 * half - 16 * high_pack
-                                                : 192 - 16 * scale_pack);
-    }
-
-    template <typename Isa, typename T, typename Round>
-    __device__ static void multiply(const Round &round)
-    {
-        const Starts<Round> starts(round, round.offset - rewind(round.offset));
-        const char *scales = starts.own + 16 * scale_pack;
-        const float factor = widen_low<f16>(two_bytes(scales + 16));
-        scales += round.offset % 2 * 8;
-#pragma unroll 1
-        for (int sixteen = 0; sixteen < 2; sixteen++) {
-#pragma unroll(Round::eights > 2 ? 1 : 2)
-            for (int odd = 0; odd < 2; odd++) {
-                const int group =
-                    2 * odd + sixteen; /* and the one four on, which shares its bytes */
-                uint32_t pairs[2][lane_lines][2];
-#pragma unroll
-                for (int j = 0; j < lane_lines; j++) {
-                    const uint32_t low = crossed<Isa>(starts.line(j) + 16 * group);
-                    const uint32_t high =
-                        crossed<Isa>(starts.line(j) + 16 * (high_pack + sixteen)) >> 2 * odd;
-                    decode<Isa, T>(low, high << 4, pairs[0][j]);
-                    decode<Isa, T>(low >> 4, high, pairs[1][j]);
-                }
-#pragma unroll
-                for (int i = 0; i < 2; i++)
-                    round.add_group(16 * (group + 4 * i), pairs[i],
-                                    factor * float(int8_t(scales[group + 4 * i])));
-            }
-        }
-    }
-
-  private:
-    template <typename Isa, typename T>
-    __device__ static void decode(uint32_t low, uint32_t high, uint32_t *pairs)
-    {
-        const uint32_t codes = Isa::select_bits(0xf0f0f0fu, low, high);
-        pairs[0] = integer_pair<Isa, T>(codes, 63, 32);
-        pairs[1] = integer_pair<Isa, T>(codes >> 8, 63, 32);
     }
 };
 

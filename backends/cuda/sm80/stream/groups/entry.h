@@ -2,8 +2,8 @@
 #ifndef MOE_CUDA_SM80_STREAM_GROUPS_ENTRY_H
 #define MOE_CUDA_SM80_STREAM_GROUPS_ENTRY_H
 
-#include "backends/cuda/sm80/stream/groups/blocks.h"
 #include "backends/cuda/sm80/stream/groups/planes.h"
+#include "backends/cuda/sm80/stream/groups/q6_k.h"
 #include "backends/cuda/sm80/stream/packs/entry.h"
 
 namespace moe::sm80::stream::groups
@@ -79,7 +79,7 @@ struct Extras {
     {
         constexpr int most_stage_bytes = ((113 << 10) - static_bytes) / stages;
         return {strip_lines * pitch, Layout<Format>::row_bytes,
-                most_stage_bytes - warps * strip_lines * pitch};
+                most_stage_bytes - warps * strip_lines * pitch, Format::least_deep_log2};
     }
 
   private:
@@ -111,7 +111,8 @@ inline bool has_planes_in_lines(const moe_tensor &, const moe_scaling &scaling,
 template <typename Family>
 bool accepts(const Device &device, const moe_row_gemm_desc &desc, int64_t *)
 {
-    if (!(desc.head.extras & MOE_EXTRA_QUANTIZED) || !can_stream(desc) || packs::can_run(desc))
+    if (!(desc.head.extras & MOE_EXTRA_QUANTIZED) || !can_stream(desc) || packs::can_run(desc) ||
+        (packs::gemv_takes_scales(desc) && packs::suits_gemv(device, desc)))
         return false;
     return Family::with(desc, false, [&](auto format) {
         using Format = decltype(format);
@@ -140,11 +141,9 @@ moe_status launch_as(moe_launch *call, const moe_row_gemm_desc &desc)
     p.group_log2 = extras.group_log2;
     p.flipped = format_of(desc) == MOE_FORMAT_UINT8 ? byte_signs : 0;
     for (int half = 0; half < 2; half++) {
-        const moe_tensor &zeros =
-            (is_second(desc, half) ? desc.encoding2 : desc.encoding).zero_points;
+        const moe_tensor &zeros = encoding_of(desc, half).zero_points;
         p.zero_points[half] = {data_of(zeros), {zeros.stride[0], zeros.stride[1]}};
     }
-    p.rows_cost = 1;
     return launch_product<Isa, Product<Isa, Format, T>>(call, desc, extras.stage<Format>(), p);
 }
 

@@ -37,9 +37,8 @@ struct GroupParams : Params<T> {
  *  - round_values and round_bytes, and the `packs` that are staged of each line;
  *  - input_bytes: how many of them a lane reads at once;
  *  - has_planes: whether its scales lie apart from its codes;
- *  - is_skewed: whether a round may start between two packs. Whole packs still come. Such a format
- *    also has rewind(offset): how far before a round that is `offset` into a line its first pack
- *    is reckoned from, and source(pack, offset): how far after that a staged pack comes from. */
+ *  - is_skewed: whether a round may start between two packs. Whole packs still come;
+ *  - least_deep_log2: of an item. */
 template <typename Format>
 struct Layout {
     static constexpr int round_bytes = Format::round_bytes;
@@ -50,7 +49,10 @@ struct Layout {
     template <typename P>
     __device__ static int pitch(const P &p)
     {
-        return Format::has_planes ? p.pitch : 16 * (Format::packs | 1);
+        if constexpr (Format::has_planes)
+            return p.pitch;
+        else
+            return 16 * (Format::packs | 1);
     }
 
     __device__ static int input_pitch(const Item &item)
@@ -94,11 +96,8 @@ struct Loader {
             return;
         char *const part = stage + place.warp * strip_lines * L::pitch(p);
         const int offset = p.line_bytes - lines.bytes_left;
-        char *to = part + line_of(0) * L::pitch(p);
         Isa::sync_warp();
-#pragma unroll
-        for (int j = 0; j < lane_lines; j++, to += 8 * L::pitch(p))
-            copy_codes(to, lines.at(j), offset);
+        copy_codes(part);
         lines.advance();
         if constexpr (Format::has_planes) {
             char *const own = part + lane_index() * p.pitch;
@@ -125,24 +124,32 @@ struct Loader {
         }
     }
 
-    /* Packs past the end of the line read as 0. */
-    __device__ void copy_codes(char *to, const char *from, int offset) const
+    /* Two lanes take the packs of a line that its eight leave. */
+    __device__ void copy_codes(char *part) const
     {
-        const int own = lane_index() % 4;
-        int back = 0;
-        if constexpr (Format::is_skewed) {
-            back = Format::rewind(offset);
-            back += int((reinterpret_cast<uintptr_t>(from) - back) % 16);
-        }
+        constexpr int more = Format::packs - copy_lanes;
+        static_assert(more >= 0 && more <= 2);
+        const int own_line = lane_index() / copy_lanes, own = lane_index() % copy_lanes;
 #pragma unroll
-        for (int i = 0; i < Format::packs; i += 4) {
-            int source = 16 * (i + own);
-            if constexpr (Format::is_skewed)
-                source = Format::source(i + own, offset);
-            if (i + 4 <= Format::packs || i + own < Format::packs)
-                Isa::copy_streamed(to + 16 * (i + own), from - back + (source - 16 * own),
-                                   source - back < lines.bytes_left);
-        }
+        for (int j = 0; j < strip_lines / copy_lines; j++)
+            copy_pack(part, own_line + copy_lines * j, lines.at(p, j) - 16 * own, own);
+        const int line = lane_index() / 2;
+#pragma unroll
+        for (int h = 0; h < 2 && lane_index() % 2 < more; h++)
+            copy_pack(part, 16 * h + line,
+                      lines.halves[h] - 16 * own + (line < 8 ? 0 : lines.eight_lines[h]) +
+                          int64_t(line % 8 - own_line) * p.halves[h].line_stride,
+                      copy_lanes + lane_index() % 2);
+    }
+
+    /* Packs past the end of the line read as 0. GGUF's rounds cross lines of the cache, and so read
+     * far enough ahead. */
+    __device__ void copy_pack(char *part, int line, const char *round, int pack) const
+    {
+        const int skew = Format::is_skewed ? int(reinterpret_cast<uintptr_t>(round) % 16) : 0;
+        (Format::has_planes ? Isa::copy_streamed : Isa::copy)(part + line * L::pitch(p) + 16 * pack,
+                                                              round + (16 * pack - skew),
+                                                              16 * pack - skew < lines.bytes_left);
     }
 
     __device__ static void copy_plane(char *own, const Plane &plane, const char *line, int group)

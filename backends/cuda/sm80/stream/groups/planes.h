@@ -73,7 +73,7 @@ template <typename Codes>
 struct Planar {
     static constexpr int packs = 8, round_bytes = 16 * packs;
     static constexpr int round_values = 8 * round_bytes / Codes::width;
-    static constexpr int input_bytes = 64 / Codes::width;
+    static constexpr int input_bytes = 64 / Codes::width, least_deep_log2 = 0;
     static constexpr bool has_planes = true, is_skewed = false;
     static constexpr bool is_fp8 = is_same<Codes, E4m3>;
     static constexpr int run = 32; /* inputs that are decoded together */
@@ -116,7 +116,7 @@ struct Planar {
                 value_of(own, scale + (group << p.scales.size_log2), p.scale_dtype));
 #pragma unroll
             for (int n = 0; n < Round::eights; n++)
-                round.add_scaled(n, parts[n], scales);
+                add_scaled(round.sums[n], parts[n], scales.at);
         }
         if constexpr (is_fp8)
             spoil_lines_with_nans<Round::eights>(round.sums, nans);

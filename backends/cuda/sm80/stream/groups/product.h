@@ -12,6 +12,11 @@
 namespace moe::sm80::stream::groups
 {
 
+/* Inputs. */
+struct alignas(8) Four {
+    uint32_t words[2];
+};
+
 /* What each lane knows of its own line, for the lane's four lines. */
 template <typename Value>
 struct ByLine {
@@ -59,10 +64,6 @@ struct Round {
                first * sizeof(T);
     }
 
-    struct alignas(8) Four {
-        uint32_t words[2];
-    };
-
     __device__ Four four_inputs(int n, int first) const
     {
         return *reinterpret_cast<const Four *>(inputs(n, first));
@@ -89,13 +90,6 @@ struct Round {
         }
     }
 
-    __device__ void add_scaled(int n, EightRows &parts, const ByLine<float> &scales) const
-    {
-#pragma unroll
-        for (int i = 0; i < 2 * lane_lines; i++)
-            sum_of(sums[n], i / 2, i % 2) += scales.at[i / 2] * sum_of(parts, i / 2, i % 2);
-    }
-
     /* All of the rows' terms of a group that is these pairs. */
     template <int Pairs>
     __device__ void add_group(int first, const uint32_t (&pairs)[lane_lines][Pairs],
@@ -106,7 +100,7 @@ struct Round {
         for (int n = 0; n < Eights; n++) {
             EightRows parts = {};
             add(parts, n, first, pairs);
-            add_scaled(n, parts, scales);
+            add_scaled(sums[n], parts, scales.at);
         }
     }
 };

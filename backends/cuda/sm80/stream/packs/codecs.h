@@ -36,7 +36,7 @@ struct Mxfp8 : Fp8 {
  *  - take(pack, packs): moves on to one of a lane's packs of each line;
  *  - weights(line, chunk, pairs): that chunk's four pairs, and inputs(chunk, i): those of pair i;
  *  - is_unusual(scale) and `scales`, for a kernel that loads each pack's scale itself;
- *  - scales_sums: if set, a round's products are still to be multiplied by scale(line). */
+ *  - scales_sums: if set, the products are still to be multiplied by `scales`. */
 template <typename Isa, typename Format, typename T>
 struct Codec;
 
@@ -93,12 +93,14 @@ struct E4m3Codes {
 template <typename Isa, typename T>
 struct Codec<Isa, Fp8, T> : E4m3Codes<T> {
     static constexpr bool scales_sums = true;
-    float own_scale = 0;
+    float scales[lane_lines] = {};
 
     Codec() = default;
     __device__ explicit Codec(const char *staged)
-        : own_scale(reinterpret_cast<const float *>(staged)[lane_index()])
     {
+#pragma unroll
+        for (int j = 0; j < lane_lines; j++)
+            scales[j] = reinterpret_cast<const float *>(staged)[line_of(j)];
     }
 
     __device__ static bool is_unusual(uint32_t = 0)
@@ -117,12 +119,6 @@ struct Codec<Isa, Fp8, T> : E4m3Codes<T> {
 #pragma unroll
         for (int i = 0; i < 4; i++)
             pairs[i] = e4m3_pair<Isa, T>(pack.words[2 * chunk + i / 2], i % 2);
-    }
-
-    __device__ float scale(int j) const
-    {
-        const float scale = port::shuffle(own_scale, line_of(j));
-        return quad_has_nan(this->nans[j]) ? NAN : scale;
     }
 };
 

@@ -47,6 +47,14 @@ inline bool takes_scales(const moe_row_gemm_desc &desc)
     }
 }
 
+/* quant_gemv.h reads each pack's scale by itself, so it takes more. */
+inline bool gemv_takes_scales(const moe_row_gemm_desc &desc)
+{
+    return format_of(desc) == MOE_FORMAT_UINT4
+               ? has_plain_int4_scales(desc) && every_weight(desc, has_near_scales)
+               : format_of(desc) == MOE_FORMAT_MXFP4 || takes_scales(desc);
+}
+
 inline bool fits(const moe_row_gemm_desc &desc)
 {
     return operands_start_on_packs(desc) &&

@@ -1,5 +1,5 @@
 /* What a stage holds, and how it is filled: each warp's round and scales, and then the rows'
- * inputs, which the warps share. A lane copies the very packs that it will multiply. */
+ * inputs, which the warps share. */
 #ifndef MOE_CUDA_SM80_STREAM_PACKS_LOADER_H
 #define MOE_CUDA_SM80_STREAM_PACKS_LOADER_H
 
@@ -29,12 +29,21 @@ struct Layout {
 /* A warp's part of a stage. */
 struct Place {
     const int warp = uniform(warp_in_block());
-    const int lane_at = warp * warp_bytes + 16 * lane_index(); /* the lane's first pack */
+    const int read_at = first_pack(4);
+
+    /* A lane's first, if so many share a line. Odd lines have their halves swapped, so that two
+     * quads read different banks. */
+    __device__ int first_pack(int lanes) const
+    {
+        const int line = lane_index() / lanes;
+        return warp * warp_bytes + line * round_bytes + (lane_index() % lanes * 16 ^ line % 2 * 64);
+    }
 
     template <typename T>
-    __device__ Pack<T> *pack(char *stage, int pack, int line) const
+    __device__ const Pack<T> *pack(const char *stage, int pack, int j) const
     {
-        return reinterpret_cast<Pack<T> *>(stage + lane_at) + 32 * (pack * lane_lines + line);
+        return reinterpret_cast<const Pack<T> *>(stage + (read_at ^ 64 * pack) +
+                                                 8 * j * round_bytes);
     }
 
     __device__ char *scales(char *stage) const
@@ -70,13 +79,11 @@ struct Loader {
     {
         if (lines.bytes_left <= 0)
             return;
-#pragma unroll
-        for (int j = 0; j < lane_lines; j++) {
-#pragma unroll
-            for (int i = 0; i < lane_packs; i++)
-                Isa::copy_streamed(place.pack<T>(stage, i, j), lines.at(j) + 64 * i,
-                                   64 * i + lane_index() % 4 * 16 < lines.bytes_left);
-        }
+        Isa::sync_warp();
+        if (Format::width == 4 && p.line_bytes % round_bytes)
+            copy_codes<false>(stage);
+        else
+            copy_codes<true>(stage);
         const int first = (p.line_bytes - lines.bytes_left) * 8 / Format::width;
         lines.advance();
         if constexpr (is_same<Format, Fp8>)
@@ -89,6 +96,19 @@ struct Loader {
     }
 
   private:
+    /* A round that crosses lines of the cache already reads ahead. With nibbles, whose steps are
+     * long, what came from further on would often be evicted before its turn. */
+    template <bool ReadsAhead>
+    __device__ void copy_codes(char *stage) const
+    {
+        char *const to = stage + place.first_pack(copy_lanes);
+#pragma unroll
+        for (int j = 0; j < strip_lines / copy_lines; j++)
+            (ReadsAhead ? Isa::copy_streamed
+                        : Isa::copy)(to + j * copy_lines * round_bytes, lines.at(p, j),
+                                     lane_index() % copy_lanes * 16 < lines.bytes_left);
+    }
+
     /* A line's E8M0 scales, for the round that starts at input `first`. They start at any address:
      * whole words come, and the shift that aligns them. Those past the end of the line read as 0.
      */
@@ -99,20 +119,25 @@ struct Loader {
         const char *const from = scales + (int(first / 32) - skipped);
         const int end = skipped + int(ceil_div(p.depth - first, 32u));
         uint32_t *const to = reinterpret_cast<uint32_t *>(slots + lane_index() * slot_bytes);
+        const auto copy_words = [&](int bytes) {
 #pragma unroll
-        for (int i = 0; i <= words; i++) {
-            if (i < words || skipped)
-                Isa::copy_word(to + i, from + 4 * i, clamp(end - 4 * i, 0, 4));
-        }
+            for (int i = 0; i <= words; i++) {
+                if (i < words || skipped)
+                    Isa::copy_word(to + i, from + 4 * i, clamp(bytes - 4 * i, 0, 4));
+            }
+        };
+        if (int(first) + 128 * (words + 1) <= p.depth) /* a constant saves 30 instructions */
+            copy_words(slot_bytes);
+        else
+            copy_words(end);
         to[3] = 8 * skipped;
     }
 
-    /* A copy takes as long as it touches lines of the cache. So a whole slot is filled by a quad, a
+    /* A whole slot is filled by a quad, a
      * word to a lane, and a quad takes every fourth line of one half. This is its first. */
     __device__ static unsigned first_of_fours(const Strip &strip, const Half &half)
     {
-        return unsigned(lesser(half.first_line + strip.first, half.last_line - 7) +
-                        lane_index() % 16 / 4);
+        return strip.first_in(half) + lane_index() % 16 / 4;
     }
 
     __device__ void copy_slots(char *slots, unsigned first) const
@@ -124,7 +149,6 @@ struct Loader {
         const bool has_sixteen = lane < 16 ? lines.eight_lines[0] : lines.eight_lines[1];
         const char *const from = scales + (first / 16 + word);
         char *const to = slots + lane / 16 * 16 * slot_bytes + lane % 16 * 4;
-        Isa::sync_warp();
 #pragma unroll
         for (int line = 0; line < 16; line += 4)
             Isa::copy_word(to + line * slot_bytes, from + int64_t(stride) * line,

@@ -62,7 +62,6 @@ struct Product {
     template <int Eights, bool Unusual = false>
     __device__ void multiply_rows(char *stage, OwnCodec &codec, int bytes_left)
     {
-        EightRows parts[Eights] = {};
         const Item &item = sums.item;
         const int first_chunk =
             item.round_of(place.warp) * L::round_chunks + lane_index() % 4 * L::chunks;
@@ -71,7 +70,7 @@ struct Product {
         for (int n = 0; n < Eights; n++)
             inputs_at[n] =
                 L::input_at(sums.p, item, lesser(line_of(n), sums.count - 1), first_chunk);
-#pragma unroll(Unusual || Eights > 2 ? 1 : lane_packs)
+#pragma unroll(Unusual || Eights > (Format::width == 8 ? 1 : 2) ? 1 : lane_packs)
         for (int pack = 0; pack < lane_packs; pack++) {
             if (Format::width == 4 && pack > 0 && bytes_left <= 64 * pack)
                 break;
@@ -80,33 +79,34 @@ struct Product {
             for (int j = 0; j < lane_lines; j++)
                 packs[j] = *place.pack<T>(stage, pack, j);
             codec.take(pack, packs);
+            const auto inputs = [&](int n, int chunk) {
+                const int further = 16 * (4 * L::chunks * pack + chunk);
+                return *reinterpret_cast<const Pack<T> *>(stage + (inputs_at[n] ^ further % 128) +
+                                                          further / 128 * 128);
+            };
+            uint32_t pairs[L::chunks][lane_lines][4];
 #pragma unroll
             for (int chunk = 0; chunk < L::chunks; chunk++) {
-                uint32_t pairs[lane_lines][4];
 #pragma unroll
                 for (int j = 0; j < lane_lines; j++)
-                    codec.template weights<Unusual>(packs[j], j, chunk, pairs[j]);
-                const int further = 16 * (4 * L::chunks * pack + chunk);
+                    codec.template weights<Unusual>(packs[j], j, chunk, pairs[chunk][j]);
+#pragma unroll
+                for (int n = 0; n < Eights && !OwnCodec::scales_sums; n++)
+                    add_chunk<Isa, OwnCodec>(pairs[chunk], inputs(n, chunk), sums.at[n]);
+            }
+            if constexpr (OwnCodec::scales_sums) {
 #pragma unroll
                 for (int n = 0; n < Eights; n++) {
-                    const char *inputs =
-                        stage + (inputs_at[n] ^ further % 128) + further / 128 * 128;
-                    add_chunk<Isa, OwnCodec>(pairs, *reinterpret_cast<const Pack<T> *>(inputs),
-                                             OwnCodec::scales_sums ? parts[n] : sums.at[n]);
+                    EightRows parts = {};
+#pragma unroll
+                    for (int chunk = 0; chunk < L::chunks; chunk++)
+                        add_chunk<Isa, OwnCodec>(pairs[chunk], inputs(n, chunk), parts);
+                    add_scaled(sums.at[n], parts, codec.scales);
                 }
             }
         }
-        if constexpr (OwnCodec::scales_sums) {
-#pragma unroll
-            for (int j = 0; j < lane_lines; j++) {
-                const float scale = codec.scale(j);
-#pragma unroll
-                for (int i = 0; i < 2 * Eights; i++)
-                    sum_of(sums.at[i / 2], j, i % 2) += scale * sum_of(parts[i / 2], j, i % 2);
-            }
-        } else if constexpr (Format::width == 8) {
+        if constexpr (Format::width == 8)
             spoil_lines_with_nans<Eights>(sums.at, codec.nans);
-        }
     }
 };
 
