@@ -78,7 +78,12 @@ static int32_t query(void *device, moe_op op, const moe_desc *desc, moe_answer *
 static moe_status run(const moe_launch *launch, moe_op op, const moe_desc *desc)
 {
     int64_t scratch = 0;
-    const cpu_kernel *kernel = choose(launch->device, op, desc, &scratch);
+    cpu_device *device = launch->device;
+    const cpu_kernel *kernel = choose(device, op, desc, &scratch);
+    if (kernel && op == MOE_OP_ROW_GEMM && desc->flags & MOE_SPARE_CALLER) {
+        const moe_launch spared = moe_cpu_threads_spare_caller(&device->threads, *launch);
+        return kernel->launch(&spared, desc);
+    }
     if (kernel)
         return kernel->launch(launch, desc);
     (void)snprintf(launch->why->text, sizeof launch->why->text, "no kernel takes this descriptor");

@@ -80,8 +80,10 @@ static int64_t now(void)
     return (int64_t)(omp_get_wtime() * 1e6);
 }
 
-/* The team is whole or absent, because GNU OpenMP ends and starts threads when its size changes. */
-static int ran_on_openmp(cpu_threads *threads, int32_t count, void (*work)(void *job), void *job)
+/* The team is whole or absent, because GNU OpenMP ends and starts threads when its size changes.
+ * Members before `first` only wait. */
+static int ran_on_openmp(cpu_threads *threads, int32_t count, int first, void (*work)(void *job),
+                         void *job)
 {
     const int64_t start = now();
     int64_t worked = 0;
@@ -89,9 +91,11 @@ static int ran_on_openmp(cpu_threads *threads, int32_t count, void (*work)(void 
         return 0;
 #pragma omp parallel num_threads(count)
     {
-        const int64_t own_start = omp_get_thread_num() == 0 ? now() : 0;
-        work(job);
-        if (omp_get_thread_num() == 0)
+        const int own = omp_get_thread_num() - (omp_get_num_threads() > first ? first : 0);
+        const int64_t own_start = own == 0 ? now() : 0;
+        if (own >= 0)
+            work(job);
+        if (own == 0)
             worked = now() - own_start;
     }
     const int64_t end = now();
@@ -104,7 +108,29 @@ static int ran_on_openmp(cpu_threads *threads, int32_t count, void (*work)(void 
                      end + host_min(AVOIDED_TIMES * waited, LONGEST_AVOIDED));
     return 1;
 }
+
+static void run_without_caller(void *user, int32_t count, void (*work)(void *job), void *job)
+{
+    cpu_threads *threads = user;
+    if (!ran_on_openmp(threads, count, 1, work, job))
+        moe_cpu_pool_run(&threads->pool, count, work, job);
+}
 #endif
+
+/* With fewer threads, the caller's share of the work is worth more than its caches. */
+moe_launch moe_cpu_threads_spare_caller(cpu_threads *threads, moe_launch launch)
+{
+#ifdef _OPENMP
+    enum { FEWEST = 8 };
+    if (!launch.run_threads && moe_cpu_threads(&launch) >= FEWEST) {
+        launch.run_threads = run_without_caller;
+        launch.run_threads_user = threads;
+    }
+#else
+    (void)threads;
+#endif
+    return launch;
+}
 
 void moe_cpu_threads_run(cpu_threads *threads, const moe_launch *launch, int32_t count,
                          void (*work)(void *job), void *job)
@@ -114,7 +140,7 @@ void moe_cpu_threads_run(cpu_threads *threads, const moe_launch *launch, int32_t
     else if (launch->run_threads)
         launch->run_threads(launch->run_threads_user, count, work, job);
 #ifdef _OPENMP
-    else if (ran_on_openmp(threads, count, work, job))
+    else if (ran_on_openmp(threads, count, 0, work, job))
         return;
 #endif
     else

@@ -20,6 +20,9 @@ void moe_cpu_threads_close(cpu_threads *threads);
 /* The most threads that a launch gets; a null one asks for the default. */
 int32_t moe_cpu_threads(const moe_launch *launch);
 
+/* The same launch, under MOE_SPARE_CALLER. */
+moe_launch moe_cpu_threads_spare_caller(cpu_threads *threads, moe_launch launch);
+
 /* Calls `work` from one to `count` times, on as many threads. */
 void moe_cpu_threads_run(cpu_threads *threads, const moe_launch *launch, int32_t count,
                          void (*work)(void *job), void *job);

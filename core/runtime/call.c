@@ -51,8 +51,8 @@ void moe_call_begin(moe_call *call, const moe_context *context)
         moe_refuse(call, MOE_ERROR_INVALID, "context", "missing");
     if (!call->context.device)
         moe_refuse(call, MOE_ERROR_INVALID, "context.device", "missing");
-    if (call->context.flags &
-        ~(uint32_t)(MOE_BATCH_INVARIANT | MOE_ALLOW_TF32 | MOE_ALLOW_FP8 | MOE_ALLOW_INT8))
+    if (call->context.flags & ~(uint32_t)(MOE_BATCH_INVARIANT | MOE_ALLOW_TF32 | MOE_ALLOW_FP8 |
+                                          MOE_ALLOW_INT8 | MOE_SPARE_CALLER))
         moe_refuse(call, MOE_ERROR_INVALID, "context.flags", "unknown bits in %#x",
                    call->context.flags);
     if (call->context.threads < 0)

@@ -122,7 +122,9 @@ enum {
     /* FP8 and MXFP4 experts may quantise their activations to FP8: see docs/quantised.md. */
     MOE_ALLOW_FP8 = 4,
     /* On the CPU, GEMMs over quantised weights may round their input to int8: see docs/cpu.md. */
-    MOE_ALLOW_INT8 = 8
+    MOE_ALLOW_INT8 = 8,
+    /* On the CPU, the calling thread may leave GEMMs to the others, and so keep its caches. */
+    MOE_SPARE_CALLER = 16
 };
 
 /* Lends a CPU kernel the caller's own threads. It must call `work(job)` at least once, and return

@@ -182,6 +182,7 @@ PyMODINIT_FUNC PyInit__C(void) /* NOLINT: Python chooses this name */
                    PyModule_AddIntMacro(module, MOE_BATCH_INVARIANT) != 0 ||
                    PyModule_AddIntMacro(module, MOE_ALLOW_FP8) != 0 ||
                    PyModule_AddIntMacro(module, MOE_ALLOW_INT8) != 0 ||
+                   PyModule_AddIntMacro(module, MOE_SPARE_CALLER) != 0 ||
                    PyModule_AddIntMacro(module, MOE_ALLOW_TF32) != 0))
         Py_CLEAR(module);
     return module;

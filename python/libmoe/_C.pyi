@@ -16,6 +16,7 @@ MOE_BATCH_INVARIANT: int
 MOE_ALLOW_TF32: int
 MOE_ALLOW_FP8: int
 MOE_ALLOW_INT8: int
+MOE_SPARE_CALLER: int
 
 def open_device(name: str, /) -> Handle: ...
 def describe(handle: Handle, /) -> tuple[str, str, str]:

@@ -17,7 +17,14 @@ from ._torch_private import current_gpu, current_stream, empty_on_cpu, empty_on_
 
 _GPU_BACKENDS = ("cuda", "hip", "corex")
 _ALIGNMENT = _C.MOE_BUFFER_ALIGNMENT
-_thread = threading.local()
+
+
+class _Thread(threading.local):
+    workspace: Tensor | None = None
+    flags = 0  # of its calls on the CPU
+
+
+this_thread = _Thread()
 
 
 def backend_for(device: torch.device) -> str:
@@ -95,9 +102,9 @@ class Device:
         """A CPU workspace. Each thread keeps a small one, as a new one would slow decoding."""
         if size >= _cpu_pool.LARGE:
             return self.allocate(size)
-        kept: Tensor | None = getattr(_thread, "workspace", None)
+        kept = this_thread.workspace
         if kept is None or kept.nbytes < size:
-            kept = _thread.workspace = self.allocate(size)
+            kept = this_thread.workspace = self.allocate(size)
         return kept
 
     def realign(self, buffer: Tensor) -> Tensor:
@@ -143,8 +150,10 @@ class Device:
         )  # fmt: skip
 
     def gemm_flags(self, dtype: torch.dtype) -> int:
-        """PyTorch's own switch decides whether fp32 products may be TF32."""
-        if not self.is_gpu or dtype != torch.float32:
+        """On a GPU, PyTorch's own switch decides whether fp32 products may be TF32."""
+        if not self.is_gpu:
+            return this_thread.flags
+        if dtype != torch.float32:
             return 0
         return _C.MOE_ALLOW_TF32 if torch.backends.cuda.matmul.fp32_precision == "tf32" else 0
 

@@ -23,6 +23,7 @@ static results alone, others[CALLERS];
 static int64_t tokens = T;
 static moe_run_threads *run_threads;
 static int lent;
+static uint32_t flags;
 
 static moe_status train(int32_t threads, results *out)
 {
@@ -47,10 +48,14 @@ static moe_status train(int32_t threads, results *out)
                                    .d_x = moe_tensor_2d(out->d_x, MOE_F32, tokens, H)};
     enum { BYTES = 1 << 24 };
     char *memory = aligned_alloc(MOE_BUFFER_ALIGNMENT, (size_t)2 * BYTES);
-    const moe_context context = {
-        sizeof context,           the.context.device, NULL,
-        {memory, 0, BYTES},       .threads = threads, .run_threads = run_threads,
-        .run_threads_user = &lent};
+    const moe_context context = {sizeof context,
+                                 the.context.device,
+                                 NULL,
+                                 {memory, 0, BYTES},
+                                 .threads = threads,
+                                 .run_threads = run_threads,
+                                 .run_threads_user = &lent,
+                                 .flags = flags};
     args.saved = (moe_buffer){memory, BYTES, BYTES};
     memset(out, 0xFF, sizeof *out);
     moe_status status = moe_layer_forward(&context, &args);
@@ -196,6 +201,14 @@ static void a_few_tokens_on_any_number_of_threads(void **state)
     any_number_of_threads(state);
 }
 
+static void sparing_the_caller(void **state)
+{
+    flags = MOE_SPARE_CALLER;
+    assert_true(agrees(9, &others[0]));
+    any_number_of_threads(state);
+    flags = 0;
+}
+
 #ifdef _OPENMP
 static atomic_int away_for; /* milliseconds */
 static atomic_bool is_away;
@@ -273,6 +286,7 @@ int main(void)
         cmocka_unit_test(several_callers_at_once),
         cmocka_unit_test(inside_a_parallel_region),
         cmocka_unit_test(after_a_fork),
+        cmocka_unit_test(sparing_the_caller),
         cmocka_unit_test(a_few_tokens_on_any_number_of_threads),
 #ifdef _OPENMP
         cmocka_unit_test(a_member_that_keeps_stalling_is_left_out),

@@ -4,6 +4,7 @@ import copy
 import io
 import threading
 from functools import partial
+from unittest import mock
 
 import peft
 import pytest
@@ -114,6 +115,17 @@ def check_casts(device, folder):
         assert torch.equal(got.cpu(), experts(x.bfloat16(), ids, weights).float())
 
 
+def check_that_only_decoding_spares_the_thread(device, folder):
+    tiny.causal_model().save_pretrained(folder)
+    experts = libmoe.from_pretrained(folder, experts_device="cpu").model.layers[0].mlp.experts
+    for tokens, flags in (1, libmoe._C.MOE_SPARE_CALLER), (9, 0):
+        near = torch.randn(tokens, 64), *torch.rand(tokens, 16).topk(3)[::-1]
+        with mock.patch.object(libmoe._C, "run", wraps=libmoe._C.run) as run:
+            got, want = experts(*(each.to(device) for each in near)), experts(*near)
+        assert [call.args[8] for call in run.call_args_list] == [flags, 0]
+        assert torch.equal(got.cpu(), want)
+
+
 def check_the_recipe(device, folder):
     """The trainer moves the model to its device, and clips and steps on both."""
     tiny.causal_model().save_pretrained(folder)
@@ -130,6 +142,7 @@ def everything(folder, device):
     for family, format in MODELS:
         check_a_models_life(device, folder / f"{family}-{format}", family, format)
     check_casts(device, folder / "casts")
+    check_that_only_decoding_spares_the_thread(device, folder / "spared")
     check_the_recipe(device, folder / "recipe")
 
 
@@ -143,7 +156,9 @@ def test_a_models_life_on_a_gpu(gpu, tmp_path, family, format):
     check_a_models_life(gpu, tmp_path, family, format)
 
 
-@pytest.mark.parametrize("check", [check_casts, check_the_recipe])
+@pytest.mark.parametrize(
+    "check", [check_casts, check_that_only_decoding_spares_the_thread, check_the_recipe]
+)
 def test_the_rest_on_a_gpu(gpu, tmp_path, check):
     check(gpu, tmp_path)
 

@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .. import _C
+from .._device import this_thread
 from .packed import is_quantised
 from .takeover import override
 
 Conversion = Callable[[Tensor], Tensor]
+FEW_TOKENS = 4  # with more, the experts take far longer than the Python around them
 
 
 def stays_on_cpu(experts: nn.Module) -> bool:
@@ -64,11 +67,22 @@ def _fetch(x: Tensor, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Ten
     return x.cpu(), ids, weights  # x's copy is last on the stream, and waits
 
 
+def _sparing_this_thread(forward: Callable[..., Tensor], *args: Any) -> Tensor:
+    """This thread drives the GPU, several times more slowly once weights have filled its caches."""
+    this_thread.flags = _C.MOE_SPARE_CALLER
+    try:
+        return forward(*args)
+    finally:
+        this_thread.flags = 0
+
+
 def cross(
     forward: Callable[..., Tensor], experts: nn.Module, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
     """Plain experts compute in their own type, as autocast would copy them at every call."""
     kind = x.device.type
+    if not torch.compiler.is_compiling() and ids.shape[:-1].numel() <= FEW_TOKENS:
+        forward = partial(_sparing_this_thread, forward)
     casts = torch.is_autocast_enabled(kind) and is_quantised(experts)
     with torch.autocast("cpu", torch.get_autocast_dtype(kind)) if casts else nullcontext():
         y = forward(experts, *_fetch(x, ids, weights))

@@ -78,7 +78,7 @@ struct CodeBoxes {
     /* Scales are fetched for this many steps at once. Those of long lines overflow the first-level
      * cache, and a step with few rows takes less time than a miss. */
     static constexpr int sets = transposed                  ? 1
-                                : is_same<Format, Fp8Lines> ? 3
+                                : is_same<Format, Fp8Lines> ? 4
                                 : is_same<Format, Mxfp4>    ? 2
                                                             : 1;
     static constexpr int depth = box;
