@@ -18,37 +18,15 @@ namespace moe::sm80::stream::packs
  * faster than fewer warps with more registers. */
 constexpr int quant_warps_at_once = 24, fewest_quant_warps = 4, most_quant_warps = 8;
 
-template <typename T>
-struct GemvParams : Params<T> {
-    using Params<T>::Params;
-
-    const char *zero_points[2]; /* int4's, with the strides of the scales, or null */
-};
-
-/* int4 in any groups, with or without zero points. A scale's high half is nibble_pair's offset. */
-template <typename Isa, typename T>
-struct AnyUint4 : Codec<Isa, Uint4, T> {
-    template <bool Unusual>
-    __device__ void weights(const Pack<T> &pack, int j, int chunk, uint32_t *pairs) const
-    {
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            pairs[i] = Isa::template multiply_pairs<T>(
-                nibble_pair<Isa, T>(pack.words[chunk] >> 4 * i,
-                                    Isa::repeat_half(this->scales[j], true)),
-                Isa::repeat_half(this->scales[j], false));
-    }
-};
-
 template <typename Isa, typename Format, typename T>
 struct QuantProduct {
-    static constexpr bool is_int4 = is_same<Format, Uint4>;
-    using OwnCodec = std::conditional_t<is_int4, AnyUint4<Isa, T>, Codec<Isa, Format, T>>;
+    static constexpr bool is_int4 = is_same<Format, AnyUint4>;
+    using OwnCodec = Codec<Isa, Format, T>;
     static constexpr bool has_blocks = OwnCodec::scales_sums || is_int4;
     static constexpr int pack_depth = 128 / Format::width, step_depth = 4 * pack_depth;
     static constexpr int chunks = pack_depth / chunk_size;
 
-    const GemvParams<T> &p;
+    const Params<T> &p;
     const Strip strip;
     const T *in;
     const char *codes[lane_lines] = {}, *scales[lane_lines] = {};
@@ -135,15 +113,16 @@ struct QuantProduct {
     __device__ static uint32_t load_scale(const char *at)
     {
         return OwnCodec::scales_sums ? *reinterpret_cast<const uint32_t *>(at)
-               : fills_slots<Format> ? *reinterpret_cast<const uint16_t *>(at)
-                                     : uint8_t(*at);
+               : Format::width == 4 && !is_same<Format, Mxfp4>
+                   ? *reinterpret_cast<const uint16_t *>(at)
+                   : uint8_t(*at);
     }
 
     __device__ void fetch_int4_scale(Step &step, int j, unsigned index) const
     {
         const Half &half = p.halves[j / 2];
         const int64_t first = strip.expert * half.scale_stride[0];
-        const char *const zeros = p.zero_points[j / 2];
+        const char *const zeros = half.zero_points;
         step.scales[j] = load_scale(half.scales + first + uint64_t(index) * sizeof(T));
         step.zeros[j] = zeros ? uint8_t((zeros + first / sizeof(T))[index]) : 8;
     }
@@ -157,8 +136,7 @@ struct QuantProduct {
 #pragma unroll
         for (int j = 0; j < lane_lines; j++) {
             if constexpr (is_int4)
-                codec.scales[j] =
-                    Isa::join_halves(step.scales[j], nibble_offset<T>(step.zeros[j]), false);
+                codec.scales[j] = OwnCodec::word_of(step.scales[j], step.zeros[j]);
             else if constexpr (OwnCodec::scales_sums)
                 codec.scales[j] = bit_cast<float>(step.scales[j]);
             else
@@ -180,7 +158,7 @@ struct QuantProduct {
 
 template <typename Isa, typename Format, typename T>
 __global__ void __launch_bounds__(most_quant_warps * 32, quant_warps_at_once / most_quant_warps)
-    quant_gemv_kernel(const GemvParams<T> p)
+    quant_gemv_kernel(const Params<T> p)
 {
     constexpr int rows = quant_tile_rows, columns = strip_lines;
     constexpr int threads = fewest_quant_warps * 32, stride = columns + 4;
@@ -236,11 +214,10 @@ struct QuantGemv {
     {
         return with_codec_format(desc, [&](auto format) {
             return with_16_bit_type(desc.in.dtype, [&](auto type) {
-                using Format = decltype(format);
+                using Format = std::conditional_t<is_same<decltype(format), Uint4>, AnyUint4,
+                                                  decltype(format)>;
                 using T = decltype(type);
-                GemvParams<T> params(call, desc, quant_tile_rows, strip_lines);
-                for (int h = 0; h < 2; h++)
-                    params.zero_points[h] = data_of(encoding_of(desc, h).zero_points);
+                Params<T> params(call, desc, quant_tile_rows, strip_lines);
                 describe_weights(params, desc);
                 const int64_t room = int64_t(device_of(call).multiprocessors) * quant_warps_at_once;
                 const bool is_small =

@@ -70,6 +70,7 @@ inline Half half_of(const moe_row_gemm_desc &desc, int half)
             uint32_t(stride_bytes(weight, 1)),
             data_of(scales),
             {stride_bytes(scales, 0), stride_bytes(scales, 1), stride_bytes(scales, 2)},
+            data_of(encoding_of(desc, half).zero_points),
             half ? second_starts : 0,
             lines - 1};
 }

@@ -35,7 +35,8 @@ struct Half {
     uint32_t line_stride;
     const char *scales;
     int64_t scale_stride[3];
-    int first_line; /* of strip 0 */
+    const char *zero_points; /* or null */
+    int first_line;          /* of strip 0 */
     int last_line;
 };
 

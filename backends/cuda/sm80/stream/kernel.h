@@ -36,6 +36,7 @@ __global__ void __launch_bounds__(threads, 2) stream_kernel(const P p)
     if (item.strips > 0)
         load_inputs<Isa, Layout>(p, share, item, 0, ring);
     Isa::commit();
+    weights.settle(ring);
 
 #pragma unroll 1
     for (int now = 0; item.strips > 0;) {
@@ -64,6 +65,7 @@ __global__ void __launch_bounds__(threads, 2) stream_kernel(const P p)
             Isa::commit();
             if (bytes_left > 0)
                 product.multiply(ring + now, bytes_left);
+            weights.settle(other);
             now = p.stage_bytes - now;
         }
         product.finish(ring + (p.stage_bytes - now), share.lists[item.tile]);

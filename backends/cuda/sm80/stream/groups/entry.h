@@ -142,7 +142,7 @@ moe_status launch_as(moe_launch *call, const moe_row_gemm_desc &desc)
     p.flipped = format_of(desc) == MOE_FORMAT_UINT8 ? byte_signs : 0;
     for (int half = 0; half < 2; half++) {
         const moe_tensor &zeros = encoding_of(desc, half).zero_points;
-        p.zero_points[half] = {data_of(zeros), {zeros.stride[0], zeros.stride[1]}};
+        std::copy_n(zeros.stride, 2, p.zero_stride[half]);
     }
     return launch_product<Isa, Product<Isa, Format, T>>(call, desc, extras.stage<Format>(), p);
 }

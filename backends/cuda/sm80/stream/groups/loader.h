@@ -25,12 +25,9 @@ struct GroupParams : Params<T> {
     int pitch; /* from one staged line to the next */
     Plane scales, zeros;
     moe_dtype scale_dtype;
-    int group_log2;   /* of the inputs that share a scale */
-    uint32_t flipped; /* the bits that make a word of bytes signed */
-    struct {
-        const char *data;
-        int64_t stride[2];
-    } zero_points[2];
+    int group_log2;            /* of the inputs that share a scale */
+    uint32_t flipped;          /* the bits that make a word of bytes signed */
+    int64_t zero_stride[2][2]; /* by half */
 };
 
 /* A Format has:
@@ -107,6 +104,10 @@ struct Loader {
         }
     }
 
+    __device__ static void settle(char *)
+    {
+    }
+
   private:
     __device__ void find_own_line(const Strip &strip, int h)
     {
@@ -114,10 +115,10 @@ struct Loader {
         const unsigned line = strip.line_in(half, lane_index());
         if constexpr (Format::has_planes) {
             const unsigned block = p.block_out.divide(line);
-            const auto &from = p.zero_points[h];
+            const int64_t *const stride = p.zero_stride[h];
             scales =
                 half.scales + strip.expert * half.scale_stride[0] + block * half.scale_stride[1];
-            zeros = from.data + strip.expert * from.stride[0] + block * from.stride[1];
+            zeros = half.zero_points + strip.expert * stride[0] + block * stride[1];
         } else {
             scales =
                 half.data + strip.expert * half.expert_stride + uint64_t(line) * half.line_stride;

@@ -63,6 +63,10 @@ struct Loader<Isa, Q6_K, T> {
         bytes_left -= step_bytes;
     }
 
+    __device__ static void settle(char *)
+    {
+    }
+
   private:
     __device__ void find(const Strip &strip, const Half &half)
     {

@@ -30,6 +30,11 @@ struct Plain {
 struct Mxfp8 : Fp8 {
 };
 
+/* int4 with scales of type T, and perhaps zero points with their strides. For the streaming GEMM a
+ * group is a multiple of 128 inputs, which a quad's packs are. */
+struct AnyUint4 : Uint4 {
+};
+
 /* A codec has:
  *  - a constructor, which takes the warp's staged scales, and is_unusual(): whether the warp must
  *    take the slow way;
@@ -172,9 +177,9 @@ struct PowersOfTwo {
         const int byte = (pack * pack_bytes + lane_index() % 4 * pack_bytes / 4) % 4;
 #pragma unroll
         for (int j = 0; j < lane_lines; j++)
-            scales[j] = port::shuffle(pack ? own_scales[words - 1] : own_scales[0], line_of(j)) >>
-                            8 * byte &
-                        255;
+            scales[j] = Isa::permute_bytes(
+                port::shuffle(pack ? own_scales[words - 1] : own_scales[0], line_of(j)), 0,
+                0x4440 | byte);
     }
 
     /* Of a pair of line j that is 2^shortfall too small. */
@@ -316,6 +321,36 @@ struct Codec<Isa, Uint4, T> : TwoBytesAPack<Isa, T> {
             pairs[i] = Isa::template multiply_pairs<T>(
                 integer_pair<Isa, T>(pack.words[chunk] >> 4 * i, 15, 8),
                 Isa::repeat_half(this->scales[j], false));
+    }
+};
+
+/* Its weights are rounded likewise. A slot has a word for each of a lane's packs. */
+template <typename Isa, typename T>
+struct Codec<Isa, AnyUint4, T> : Codec<Isa, Uint4, T> {
+    using Codec<Isa, Uint4, T>::Codec;
+    using Codec<Isa, Uint4, T>::scales;
+
+    __device__ static uint32_t word_of(uint32_t scale, int zero)
+    {
+        return Isa::join_halves(scale, nibble_offset<T>(zero), false);
+    }
+
+    __device__ void take(int pack, const Pack<T> *)
+    {
+#pragma unroll
+        for (int j = 0; j < lane_lines; j++)
+            scales[j] =
+                reinterpret_cast<const uint32_t *>(this->staged + line_of(j) * slot_bytes)[pack];
+    }
+
+    template <bool Unusual>
+    __device__ void weights(const Pack<T> &pack, int j, int chunk, uint32_t *pairs) const
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            pairs[i] = Isa::template multiply_pairs<T>(
+                nibble_pair<Isa, T>(pack.words[chunk] >> 4 * i, Isa::repeat_half(scales[j], true)),
+                Isa::repeat_half(scales[j], false));
     }
 };
 

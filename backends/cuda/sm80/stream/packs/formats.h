@@ -24,6 +24,12 @@ inline bool has_words_of_scales(const moe_tensor &weight, const moe_scaling &sca
            (scales.shape[2] | scales.stride[0] | scales.stride[1]) * size_of(scales.dtype) % 4 == 0;
 }
 
+inline bool is_uint4_in_slots(const moe_row_gemm_desc &desc)
+{
+    return desc.scaling.block_out == 1 && desc.scaling.block_in == 32 &&
+           every_weight(desc, has_words_of_scales);
+}
+
 /* A round must have one fp32 scale a line under FP8, or else neighbouring ones. */
 inline bool takes_scales(const moe_row_gemm_desc &desc)
 {
@@ -35,8 +41,9 @@ inline bool takes_scales(const moe_row_gemm_desc &desc)
     case MOE_FORMAT_NVFP4:
         return every_weight(desc, has_words_of_scales);
     case MOE_FORMAT_UINT4:
-        return scales.dtype == desc.in.dtype && has_groups_of_32 &&
-               every_weight(desc, has_words_of_scales);
+        return has_plain_int4_scales(desc) &&
+               (is_uint4_in_slots(desc) || desc.scaling.block_in % 128 == 0 ||
+                scales.shape[2] == 1);
     case MOE_FORMAT_FP8:
         if (scales.dtype == MOE_E8M0)
             return has_groups_of_32 && every_weight(desc, has_neighbouring_scales);
@@ -70,7 +77,7 @@ moe_status with_codec_format(const moe_row_gemm_desc &desc, Body body)
     case MOE_FORMAT_NVFP4:
         return body(Nvfp4{});
     case MOE_FORMAT_UINT4:
-        return body(Uint4{});
+        return is_uint4_in_slots(desc) ? body(Uint4{}) : body(AnyUint4{});
     default:
         return desc.scaling.scales.dtype == MOE_E8M0 ? body(Mxfp8{}) : body(Fp8{});
     }

@@ -58,13 +58,17 @@ struct Loader {
     const Place &place;
     Lines<Layout<Format>::round_bytes> lines = {};
     const char *scales = nullptr;
+    /* AnyUint4's may lie at any byte, so they come through registers. */
+    uint32_t fetched[lane_packs] = {};
+    int zeros[lane_packs] = {8, 8};
 
     __device__ void begin(const Share &share, const Item &item)
     {
         lines.begin(p, share, item, place.warp, [&](const Strip &strip) {
             const auto scales_in = [&](const Half &half) {
                 const unsigned own = strip.line_in(half, lane_index());
-                const unsigned line = is_same<Format, Fp8>  ? p.block_out.divide(own)
+                const unsigned line = is_same<Format, Fp8> || is_same<Format, AnyUint4>
+                                          ? p.block_out.divide(own)
                                       : fills_slots<Format> ? first_of_fours(strip, half)
                                                             : own;
                 return half.scales + strip.expert * half.scale_stride[0] +
@@ -80,33 +84,59 @@ struct Loader {
         if (lines.bytes_left <= 0)
             return;
         Isa::sync_warp();
-        if (Format::width == 4 && p.line_bytes % round_bytes)
-            copy_codes<false>(stage);
-        else
-            copy_codes<true>(stage);
+        copy_codes(stage);
         const int first = (p.line_bytes - lines.bytes_left) * 8 / Format::width;
         lines.advance();
         if constexpr (is_same<Format, Fp8>)
             Isa::copy_word(place.scales(stage) + 4 * lane_index(),
                            scales + p.block_in.divide(first) * p.halves[0].scale_stride[2], 4);
+        else if constexpr (is_same<Format, AnyUint4>)
+            fetch_groups(first);
         else if constexpr (fills_slots<Format>)
             copy_slots(place.scales(stage), first);
         else if constexpr (!is_same<Format, Plain>)
             copy_powers(place.scales(stage), first);
     }
 
+    /* Follows each `load`, as late as it can. */
+    __device__ void settle([[maybe_unused]] char *stage) const
+    {
+        if constexpr (is_same<Format, AnyUint4>) {
+            auto *to =
+                reinterpret_cast<uint32_t *>(place.scales(stage) + lane_index() * slot_bytes);
+#pragma unroll
+            for (int i = 0; i < lane_packs; i++)
+                to[i] = Codec<Isa, Format, T>::word_of(fetched[i], zeros[i]);
+        }
+    }
+
   private:
-    /* A round that crosses lines of the cache already reads ahead. With nibbles, whose steps are
-     * long, what came from further on would often be evicted before its turn. */
-    template <bool ReadsAhead>
+    __device__ void fetch_groups(int first)
+    {
+        const bool is_first = lane_index() < 16;
+        const char *const start = is_first ? p.halves[0].scales : p.halves[1].scales;
+        const char *const points = is_first ? p.halves[0].zero_points : p.halves[1].zero_points;
+#pragma unroll
+        for (int i = 0; i < lane_packs; i++) {
+            const char *const from =
+                scales + p.block_in.divide(lesser(first + 128 * i, p.depth - 1)) *
+                             p.halves[0].scale_stride[2];
+            fetched[i] = *reinterpret_cast<const uint16_t *>(from);
+            if (points)
+                zeros[i] = uint8_t(points[(from - start) >> 1]);
+        }
+    }
+
+    /* With nibbles the steps are long, and what came from further on would often be evicted before
+     * its turn. */
     __device__ void copy_codes(char *stage) const
     {
         char *const to = stage + place.first_pack(copy_lanes);
 #pragma unroll
         for (int j = 0; j < strip_lines / copy_lines; j++)
-            (ReadsAhead ? Isa::copy_streamed
-                        : Isa::copy)(to + j * copy_lines * round_bytes, lines.at(p, j),
-                                     lane_index() % copy_lanes * 16 < lines.bytes_left);
+            (Format::width == 4 ? Isa::copy : Isa::copy_streamed)(
+                to + j * copy_lines * round_bytes, lines.at(p, j),
+                lane_index() % copy_lanes * 16 < lines.bytes_left);
     }
 
     /* A line's E8M0 scales, for the round that starts at input `first`. They start at any address:
