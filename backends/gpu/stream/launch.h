@@ -99,15 +99,17 @@ void describe(Params<T> &p, const moe_row_gemm_desc &desc, int round_bytes, int 
     p.input_room = input_room;
     p.tile_rows = tile_rows;
     p.row_tiles = int(lesser<int64_t>(desc.map.rows, desc.map.rows / p.tile_rows + p.map.experts));
+    p.most_cost = unsigned(strip_cost * p.row_tiles + desc.map.rows / 8);
 }
 
 template <typename T>
 int count_blocks(const Device &device, const Params<T> &p)
 {
-    /* With so many, a share costs too little to touch more than most_tiles of the cheapest. */
-    const int fewest = int(ceil_div(int64_t(p.row_tiles) * (strip_cost + most_rows / 8 - 1),
-                                    (most_tiles - 1) * strip_cost));
-    return greater(lesser(2 * device.multiprocessors, p.row_tiles * p.column_tiles), fewest);
+    /* With so many, a share costs too little to touch more than most_tiles of the cheapest. Shares
+     * are equal, so part of a further wave of blocks would take as long as a whole one. */
+    const int fewest = ceil_div(int(p.most_cost), (most_tiles - 1) * strip_cost);
+    const int wave = 2 * device.multiprocessors;
+    return lesser(ceil_div(fewest, wave) * wave, p.row_tiles * p.column_tiles);
 }
 
 } // namespace moe::streaming

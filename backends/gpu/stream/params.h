@@ -74,7 +74,8 @@ struct Params : RowGemm<T, Gate> { /* whose column tiles are strips */
     int rounds;              /* of a line */
     int least_deep_log2 = 0; /* of an item whose inputs fit */
     int tile_rows;
-    int input_room; /* in a stage: for this many rows of one round */
+    unsigned most_cost; /* of one strip of every tile */
+    int input_room;     /* in a stage: for this many rows of one round */
     int stage_bytes;
     bool starts_early; /* the kernel before this one writes neither the weights nor the map */
     TensorScale tensor_scales[2];

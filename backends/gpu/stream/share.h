@@ -66,8 +66,7 @@ struct Share {
         uint64_t own = 0, all; /* tiles in the high word, and a strip of each in the low one */
         each_tile([&](int, int, int count) { own += uint64_t(1) << 32 | cost_of(count); });
         const uint64_t before = block_scan<threads>(own, &all);
-        const unsigned total =
-            lesser(unsigned(all), p.row_tiles * cost_of(most_rows)) * p.column_tiles;
+        const unsigned total = lesser(unsigned(all), p.most_cost) * p.column_tiles;
         const unsigned each = total / gridDim.x, more = total % gridDim.x;
         const unsigned begin = blockIdx.x * each + lesser<unsigned>(blockIdx.x, more);
         const unsigned end = begin + each + (blockIdx.x < more);
