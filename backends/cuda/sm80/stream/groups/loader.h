@@ -157,12 +157,6 @@ struct Loader {
     {
         int first = group << plane.size_log2;
         first -= int((reinterpret_cast<uintptr_t>(line) + first) % 4);
-        if (plane.words <= 2 && (group << plane.size_log2) + 8 <= plane.line_bytes) {
-#pragma unroll
-            for (int i = 0; i < 2 && i < plane.words; i++) /* the usual case, with no sizes */
-                Isa::copy_word(own + plane.at + 4 * i, line + first + 4 * i, 4);
-            return;
-        }
 #pragma unroll 1
         for (int i = 0; i < plane.words; i++, first += 4)
             Isa::copy_word(own + plane.at + 4 * i, line + first,

@@ -58,7 +58,7 @@ struct Loader {
     const Place &place;
     Lines<Layout<Format>::round_bytes> lines = {};
     const char *scales = nullptr;
-    /* AnyUint4's may lie at any byte, so they come through registers. */
+    /* AnyUint4's scales and zero points may lie at any byte, so they come through registers. */
     uint32_t fetched[lane_packs] = {};
     int zeros[lane_packs] = {8, 8};
 
@@ -163,8 +163,8 @@ struct Loader {
         to[3] = 8 * skipped;
     }
 
-    /* A whole slot is filled by a quad, a
-     * word to a lane, and a quad takes every fourth line of one half. This is its first. */
+    /* A whole slot is filled by a quad, a word to a lane, and a quad takes every fourth line of one
+     * half. This is its first. */
     __device__ static unsigned first_of_fours(const Strip &strip, const Half &half)
     {
         return strip.first_in(half) + lane_index() % 16 / 4;
